@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warpfit import _native
 from warpfit._checks import check_flag, check_number, wrong_type
-from warpfit._operator import GradientOperator, Operator, Options, Tensors, ViewFunction
+from warpfit._operator import GradientOperator, Operator, Options, Tensors
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -53,27 +53,14 @@ class _Forward(Operator):
         rows = (batch, second, third) if layout == _LAYOUTS["bhsd"] else (batch, third, second)
         return out, q.new_empty(*rows, dtype=torch.float32)
 
-    def arguments(self, view: ViewFunction, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
+    def arguments(self, inputs: Tensors, options: Options, outputs: Tensors) -> "_native.Arguments":
         q, k, v, alibi_slopes, sinks, mask, seed, q_descale, k_descale, v_descale = inputs
+        _, deterministic, layout, causal, left, right, scale, softcap, dropout, precision = options
         out, lse = outputs
         return (
-            view(q),
-            view(k),
-            view(v),
-            view(out),
-            None if lse is None else view(lse),
-            *options[2:-2],
-            None if alibi_slopes is None else view(alibi_slopes),
-            None if sinks is None else view(sinks),
-            None if mask is None else view(mask),
-            options[1],
-            options[-2],
-            None if seed is None else view(seed),
-            options[-1],
-            None if q_descale is None else view(q_descale),
-            None if k_descale is None else view(k_descale),
-            None if v_descale is None else view(v_descale),
-        )
+            q, k, v, out, lse, layout, causal, left, right, scale, softcap, alibi_slopes, sinks, mask,
+            deterministic, dropout, seed, precision, q_descale, k_descale, v_descale,
+        )  # fmt: skip
 
     def training_options(self, options: Options) -> Options:
         return True, *options[1:]
@@ -110,16 +97,10 @@ class _Backward(GradientOperator):
             gradients.append(tensor.new_empty(tensor.shape, dtype=torch.float32) if wanted else None)
         return gradients
 
-    def arguments(self, view: ViewFunction, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
+    def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
         tensors = *inputs[:6], *outputs[:3], inputs[6], *outputs[3:]
-        return (
-            *(None if tensor is None else view(tensor) for tensor in tensors),
-            *options[3:-1],
-            *(None if tensor is None else view(tensor) for tensor in inputs[7:10]),
-            options[2] or torch.are_deterministic_algorithms_enabled(),
-            options[-1],
-            None if inputs[10] is None else view(inputs[10]),
-        )
+        deterministic = options[2] or torch.are_deterministic_algorithms_enabled()
+        return *tensors, *options[3:-1], *inputs[7:10], deterministic, options[-1], inputs[10]
 
 
 _FORWARD = _Forward()

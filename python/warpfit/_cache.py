@@ -8,7 +8,7 @@ from torch import Tensor
 from warpfit import _native
 from warpfit._attention import SCORING_SCHEMA, layout_code, scoring_options
 from warpfit._checks import check_flag, wrong_type
-from warpfit._operator import Operator, Options, Tensors, ViewFunction
+from warpfit._operator import Operator, Options, Tensors
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -39,9 +39,8 @@ class _WithCache(Operator):
         rows = (batch, second, third) if layout == layout_code(_NAME, "bhsd") else (batch, third, second)
         return out, q.new_empty(*rows, dtype=torch.float32)
 
-    def arguments(self, view: ViewFunction, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
-        views = [None if tensor is None else view(tensor) for tensor in (*inputs[:4], *outputs, *inputs[4:])]
-        return (*views[:13], *options[2:], *views[13:], options[1])
+    def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
+        return *inputs[:4], *outputs, *inputs[4:11], *options[2:], *inputs[11:], options[1]
 
     def _run(self, inputs: Any, options: Options) -> Tensors:
         outputs = super()._run(inputs, options)

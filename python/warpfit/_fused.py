@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpfit._gemm import INPUTS, check_arguments, product_views, result_type
-from warpfit._operator import Operator, Options, Tensors, ViewFunction
+from warpfit._gemm import INPUTS, check_arguments, product_tensors, result_type
+from warpfit._operator import Operator, Options, Tensors
 
 _PEERS = "int rank, int[] buffers, int buffer_bytes, float timeout, int ranks_on_device, float simulated_link_rate"
 
@@ -44,10 +44,9 @@ class _AllGatherGemm(Operator):
         rows = a.shape[0] * len(options[3])
         return a.new_empty(rows, weight.shape[0], dtype=dtype), a.new_empty(rows, a.shape[1]) if options[1] else None
 
-    def arguments(self, view: ViewFunction, inputs: Any, options: Options, outputs: Any) -> Any:
+    def arguments(self, inputs: Any, options: Options, outputs: Any) -> Any:
         out, gathered = outputs
-        gathered_view = None if gathered is None else view(gathered)
-        return *product_views(view, inputs, out), gathered_view, *_peer_arguments(*options[2:])
+        return *product_tensors(inputs, out), gathered, *_peer_arguments(*options[2:])
 
 
 class _GemmReduceScatter(Operator):
@@ -61,8 +60,8 @@ class _GemmReduceScatter(Operator):
         dtype = result_type(self.name, a, weight, options[0])
         return (a.new_empty(a.shape[0] // max(len(options[2]), 1), weight.shape[0], dtype=dtype),)
 
-    def arguments(self, view: ViewFunction, inputs: Any, options: Options, outputs: Any) -> Any:
-        return *product_views(view, inputs, outputs[0]), *_peer_arguments(*options[1:])
+    def arguments(self, inputs: Any, options: Options, outputs: Any) -> Any:
+        return *product_tensors(inputs, outputs[0]), *_peer_arguments(*options[1:])
 
 
 ALL_GATHER_GEMM = _AllGatherGemm()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpfit import _native, _tensors
 from warpfit._checks import wrong_type
-from warpfit._operator import Operator, Options, Tensors, ViewFunction
+from warpfit._operator import Operator, Options, Tensors
 
 INPUTS = ("a", "weight", "bias?", "a_scale?", "weight_scale?")
 _OUT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int32)
@@ -37,9 +37,9 @@ def check_arguments(function: str, a: object, weight: object, out_dtype: object)
         )
 
 
-def product_views(view: ViewFunction, inputs: Any, out: Tensor) -> Any:
-    a, weight, *optional = inputs
-    return view(a), view(weight), view(out), *(None if tensor is None else view(tensor) for tensor in optional)
+def product_tensors(inputs: Tensors, out: Tensor) -> "_native.Arguments":
+    a, weight, bias, a_scale, weight_scale = inputs
+    return a, weight, out, bias, a_scale, weight_scale
 
 
 class _Gemm(Operator):
@@ -54,8 +54,8 @@ class _Gemm(Operator):
         dtype = result_type("gemm", a, weight, options[0])
         return (a.new_empty(a.shape[0], weight.shape[0], dtype=dtype),)
 
-    def arguments(self, view: ViewFunction, inputs: Any, options: Options, outputs: Any) -> Any:
-        return product_views(view, inputs, outputs[0])
+    def arguments(self, inputs: Any, options: Options, outputs: Any) -> Any:
+        return product_tensors(inputs, outputs[0])
 
     def gradients(self, saved: Any, options: Options, grad_outputs: Any, wanted: Sequence[bool]) -> Tensors:
         a, weight, bias, a_scale, weight_scale = saved
@@ -76,7 +76,7 @@ class _Gemm(Operator):
         if not inputs[0].is_cpu or _tensors.view(inputs[0])[2] >= 0:
             super().fill(inputs, options, outputs)
             return
-        _native.prepare(self.name, self.arguments(_tensors.view, inputs, options, outputs), 0)  # Only checks.
+        _native.prepare(*self.planned(_tensors.view, inputs, options, outputs)[:2], 0)  # Only checks.
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             outputs[0].copy_(_multiply_with_blas(*inputs))
 

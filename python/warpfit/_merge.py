@@ -9,7 +9,7 @@ from torch import Tensor
 from warpfit import _native
 from warpfit._attention import layout_code
 from warpfit._checks import check_tensor, wrong_type
-from warpfit._operator import Operator, Options, Tensors, ViewFunction
+from warpfit._operator import Operator, Options, Tensors
 
 _NAME = "merge_attention"
 _MOST_PARTS = 8  # warpfit::max_merge_parts
@@ -28,8 +28,8 @@ class _Merge(Operator):
         out, lse = inputs[:2]
         return out.new_empty(out.shape, dtype=options[1]), out.new_empty(lse.shape, dtype=torch.float32)
 
-    def arguments(self, view: ViewFunction, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
-        return options[0], *(None if tensor is None else view(tensor) for tensor in (*outputs, *inputs))
+    def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
+        return options[0], *outputs, *inputs
 
     def gradients(self, saved: Any, options: Options, grad_outputs: Tensors, wanted: Sequence[bool]) -> Tensors:
         def beside_outputs(rows: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ Importing opens neither the driver nor NVRTC.
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypedDict
 
+from torch import Tensor
+
 # (address, type, device, shape, strides). The type is a value of _tensors.TYPE_CODES. The device is a
 # CUDA index, or -1 for the CPU. Shape and strides are tuples (torch.Size is one), and strides count elements. Only
 # `run` reads the memory; elsewhere the address matters for its alignment alone, and may be 0.
@@ -15,7 +17,7 @@ View: TypeAlias = tuple[int, int, int, tuple[int, ...], tuple[int, ...]]
 
 Operation: TypeAlias = str
 # What the operation's function in python/binding/ reads, in that order. An enumerator is its number.
-Arguments: TypeAlias = tuple[View | int | float | None, ...]
+Arguments: TypeAlias = tuple[Tensor | View | int | float | None, ...]
 
 class DeviceInfo(TypedDict):
     name: str
@@ -81,7 +83,9 @@ class CacheStatus(TypedDict):
     limit_bytes: int
     error: str | None  # Why kernels cannot be stored there.
 
-def run(operation: Operation, arguments: Arguments, stream: int, workspace: View | None, cpu_threads: int, /) -> int:
+def run(
+    operation: Operation, arguments: Arguments, stream: int, workspace: Tensor | View | None, cpu_threads: int, /
+) -> int:
     """Enqueue the operation on `stream`, or compute it on `cpu_threads` threads (0: all cores), and return 0.
 
     If it needs more workspace than it was given, do nothing and return the bytes that it needs. The workspace is a

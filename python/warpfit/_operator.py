@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads, is_grad_enabled
 from torch._C import (
     _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
 )
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_dynamo_compiling
 
 from warpfit import _native, _runtime, _tensors
 from warpfit._checks import check_tensor
@@ -62,23 +63,24 @@ class Operator:
         """Makes the outputs, with None for one that was not asked for. Shapes may be symbolic."""
         raise NotImplementedError
 
-    def arguments(self, view: ViewFunction, inputs: Tensors, options: Options, outputs: Tensors) -> "_native.Arguments":
-        """Arranges a call as the library takes it."""
+    def arguments(self, inputs: Tensors, options: Options, outputs: Tensors) -> "_native.Arguments":
+        """Arranges a call in the order in which the library reads it."""
         raise NotImplementedError
 
-    def fill(self, inputs: Tensors, options: Options, outputs: Tensors) -> None:
+    def fill(self, inputs: Any, options: Options, outputs: Tensors) -> None:
         """Writes the outputs, unseen by autograd and the dispatcher."""
-        first = inputs[0]
-        assert first is not None
-        arguments = self.arguments(_tensors.argument, inputs, options, outputs)
-        stream, threads = _tensors.stream(first), torch.get_num_threads()
+        arguments = self.arguments(inputs, options, outputs)
+        if not _tensors.passed_as_they_are:
+            arguments = _tensors.with_views(arguments, _tensors.view)
+        stream, threads = _tensors.stream(inputs[0]), get_num_threads()
         if workspace_bytes := _native.run(self.name, arguments, stream, None, threads):
-            workspace = _allocate_workspace(first, workspace_bytes)
-            _native.run(self.name, arguments, stream, _tensors.argument(workspace), threads)
+            workspace = _allocate_workspace(inputs[0], workspace_bytes)
+            passed = workspace if _tensors.passed_as_they_are else _tensors.view(workspace)
+            _native.run(self.name, arguments, stream, passed, threads)
 
     def planned(self, view: ViewFunction, inputs: Tensors, options: Options, outputs: Tensors) -> "NativeCall":
         """What `fill` would ask of the library."""
-        return NativeCall(self.name, self.arguments(view, inputs, options, outputs))
+        return NativeCall(self.name, _tensors.with_views(self.arguments(inputs, options, outputs), view))
 
     def training_options(self, options: Options) -> Options:
         """The options of a call that will be differentiated, which may ask for more outputs."""
@@ -114,17 +116,17 @@ class Operator:
 
     def call(self, inputs: Tensors, options: Options) -> Any:
         """Returns the outputs, always as a sequence. Those that were not asked for may be None or empty."""
-        if self.autocast and torch._C._is_any_autocast_enabled():
+        if self.autocast and _is_any_autocast_enabled():
             self._check(inputs)
             inputs = [autocast(x) if self._names[i] in self.autocast else x for i, x in enumerate(inputs)]
-        eager = not is_compiling()
+        eager = not is_dynamo_compiling()
         if eager and _may_skip_dispatcher(inputs):
             if not _wants_gradient(inputs):
                 return self._run(inputs, options)
             results = self._record(_Differentiated, _runtime.chosen_profile(), inputs, options)
         else:
             self._check(inputs)
-            if eager and self.differentiable and torch._C._are_functorch_transforms_active():
+            if eager and self.differentiable and _are_functorch_transforms_active():
                 results = self._record(_Transformed, _runtime.chosen_profile(), inputs, options)
             else:
                 results = self._registered(*inputs, *options, profile=_runtime.chosen_profile())
@@ -291,7 +293,7 @@ def _behaving_as(profile: str | None) -> contextlib.AbstractContextManager[None]
 
 
 def _wants_gradient(inputs: Tensors) -> bool:
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         for tensor in inputs:  # A loop takes a third of the time of `any`.
             if tensor is not None and tensor.requires_grad:
                 return True
@@ -317,7 +319,7 @@ def _may_skip_dispatcher(inputs: Tensors) -> bool:
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or _is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
+        or profiler._is_profiler_enabled
         or forward_ad._current_level >= 0
     )
 

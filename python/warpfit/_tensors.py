@@ -4,7 +4,6 @@ Operations call its functions through this module, so that tests can present ten
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -30,12 +29,13 @@ def view(tensor: torch.Tensor) -> View:
     return tensor.data_ptr(), TYPE_CODES[tensor.dtype], tensor.get_device(), tensor.shape, tensor.stride()
 
 
-def _as_it_is(tensor: torch.Tensor) -> Any:
-    return tensor
+#: Whether the library takes a tensor in place of its view, which is quicker. It does from PyTorch 2.11 on.
+passed_as_they_are = _native.accept_tensors(torch.Tensor)
 
 
-#: As `view`, for what only the library will read. From PyTorch 2.11 on, it reads the tensor itself, which is quicker.
-argument: Callable[[torch.Tensor], View] = _as_it_is if _native.accept_tensors(torch.Tensor) else view
+def with_views(arguments: "_native.Arguments", view: Callable[[torch.Tensor], View]) -> "_native.Arguments":
+    """Replaces each tensor by its view."""
+    return tuple([x if x is None or not isinstance(x, torch.Tensor) else view(x) for x in arguments])
 
 
 def stream(tensor: torch.Tensor) -> int:

@@ -19,7 +19,7 @@ from warpfit._attention import (
     scoring_options,
 )
 from warpfit._checks import check_flag, wrong_type
-from warpfit._operator import GradientOperator, Operator, Options, Tensors, ViewFunction
+from warpfit._operator import GradientOperator, Operator, Options, Tensors
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -39,12 +39,8 @@ _SHARED_INPUTS = (
 _SHARED_OPTIONS = f"bool deterministic, float dropout, SymInt? max_seqlen_q, SymInt? max_seqlen_k, {SCORING_SCHEMA}"
 
 
-def _views(view: ViewFunction, tensors: Tensors) -> list[Any]:
-    return [None if tensor is None else view(tensor) for tensor in tensors]
-
-
-def _shared_arguments(view: ViewFunction, inputs: Tensors, options: Options) -> "_native.Arguments":
-    of_q, of_k, used_q, used_k, alibi_slopes, seed, sinks = _views(view, inputs[-len(_SHARED_INPUTS) :])
+def _shared_arguments(inputs: Tensors, options: Options) -> "_native.Arguments":
+    of_q, of_k, used_q, used_k, alibi_slopes, seed, sinks = inputs[-len(_SHARED_INPUTS) :]
     _, deterministic, dropout, max_q, max_k, *scoring = options
     sequences = of_q, of_k, max_q, max_k, used_q, used_k
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
@@ -71,9 +67,9 @@ class _Forward(Operator):
         lse = q.new_empty(heads, tokens, dtype=torch.float32) if options[0] else None
         return new_output(q, tokens, heads, v.shape[2]), lse
 
-    def arguments(self, view: ViewFunction, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
-        shared = _shared_arguments(view, inputs, options[:-1])
-        return *_views(view, (*inputs[:3], *outputs)), *shared, options[-1], *_views(view, inputs[3:6])
+    def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
+        shared = _shared_arguments(inputs, options[:-1])
+        return *inputs[:3], *outputs, *shared, options[-1], *inputs[3:6]
 
     def training_options(self, options: Options) -> Options:
         return True, *options[1:]
@@ -101,9 +97,9 @@ class _Backward(GradientOperator):
         of_sinks = sinks.new_empty(sinks.shape, dtype=torch.float32) if options[0] else None
         return *(tensor.new_empty(tensor.shape) for tensor in inputs[1:4]), of_sinks
 
-    def arguments(self, view: ViewFunction, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
+    def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
         tensors = *inputs[:6], *outputs[:3], inputs[6], outputs[3], None
-        return *_views(view, tensors), *_shared_arguments(view, inputs, options)
+        return *tensors, *_shared_arguments(inputs, options)
 
 
 _FORWARD = _Forward()

@@ -16,7 +16,7 @@ from emulator import library
 from warpfit import _native, _tensors
 
 _Observer = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int, ctypes.c_char_p, *[ctypes.c_int] * 3)
-_PLAIN = _plain_view, _, _plain_stream = _tensors.view, _tensors.argument, _tensors.stream
+_PLAIN = _plain_view, _plain_stream, _ = _tensors.view, _tensors.stream, _tensors.passed_as_they_are
 _thread = threading.local()
 
 
@@ -87,7 +87,7 @@ def _count_users(change):
     global _users
     with _users_lock:
         _users += change
-        _tensors.view, _tensors.argument, _tensors.stream = (_view, _view, _stream) if _users else _PLAIN
+        _tensors.view, _tensors.stream, _tensors.passed_as_they_are = (_view, _stream, False) if _users else _PLAIN
 
 
 @contextlib.contextmanager

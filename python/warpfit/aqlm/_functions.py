@@ -9,7 +9,7 @@ from torch import Tensor
 from warpfit import _native
 from warpfit._checks import wrong_type
 from warpfit._gemm import gemm
-from warpfit._operator import Operator, Options, Tensors, ViewFunction
+from warpfit._operator import Operator, Options, Tensors
 from warpfit.aqlm._sorting import is_current
 
 
@@ -59,9 +59,9 @@ class _Dequantize(Operator):
         codebooks, codes, _ = inputs
         return (codebooks.new_empty(_features(self.name, codes, codebooks)),)
 
-    def arguments(self, view: ViewFunction, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
+    def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
         codebooks, codes, scales = inputs
-        return view(codes), view(codebooks), None if scales is None else view(scales), view(outputs[0])
+        return codes, codebooks, scales, outputs[0]
 
     def gradients(self, saved: Any, options: Options, grad_outputs: Any, wanted: Sequence[bool]) -> Tensors:
         codebooks, codes, scales = saved
@@ -82,18 +82,10 @@ class _Linear(Operator):
             raise ValueError("warpfit.aqlm.linear: input has no dimensions; it must be (..., in features)")
         return (input.new_empty(*input.shape[:-1], _features(self.name, codes, codebooks)[0]),)
 
-    def arguments(self, view: ViewFunction, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
+    def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
         input, codes, codebooks, scales, bias, sorted_codes = inputs
         usable = sorted_codes is not None and (sorted_codes.is_meta or is_current(sorted_codes, codes))
-        return (
-            view(input),
-            view(codes),
-            view(codebooks),
-            None if scales is None else view(scales),
-            view(outputs[0]),
-            None if bias is None else view(bias),
-            view(sorted_codes) if usable else None,
-        )
+        return input, codes, codebooks, scales, outputs[0], bias, sorted_codes if usable else None
 
     def saved(self, inputs: Any, outputs: Tensors) -> Tensors:
         input, codes, codebooks, scales = inputs[:4]
