@@ -109,10 +109,10 @@ class Checker : public core::Checker {
 };
 
 /// "2x8", with the group unless it is the usual one.
-std::string describe(const Scheme& scheme) {
-  const std::string name = core::concat(scheme.codebooks, "x", scheme.code_bits);
-  if (scheme.out_group != 1) return core::concat(name, " in groups of ", scheme.out_group, " x ", scheme.in_group);
-  return scheme.in_group == 8 ? name : core::concat(name, " in groups of ", scheme.in_group);
+core::Line describe(const Scheme& scheme) {
+  const core::Line name(scheme.codebooks, "x", scheme.code_bits);
+  if (scheme.out_group != 1) return core::Line(name, " in groups of ", scheme.out_group, " x ", scheme.in_group);
+  return scheme.in_group == 8 ? name : core::Line(name, " in groups of ", scheme.in_group);
 }
 
 }  // namespace
@@ -149,16 +149,16 @@ DequantizeProblem check(const DequantizeTensors& tensors) {
           .without_data = checker.without_data()};
 }
 
-std::string describe(const LinearProblem& problem) {
+core::Line describe(const LinearProblem& problem) {
   const Layer& layer = problem.layer;
-  return core::concat("aqlm ", describe(layer.scheme), ", ", problem.rows, " x ", layer.in_features, " -> ",
-                      layer.out_features, ", ", core::short_name(problem.element), problem.has_bias ? ", bias" : "");
+  return core::Line("aqlm ", describe(layer.scheme), ", ", problem.rows, " x ", layer.in_features, " -> ",
+                    layer.out_features, ", ", core::short_name(problem.element), problem.has_bias ? ", bias" : "");
 }
 
-std::string describe(const DequantizeProblem& problem) {
+core::Line describe(const DequantizeProblem& problem) {
   const Layer& layer = problem.layer;
-  return core::concat("aqlm ", describe(layer.scheme), ", dequantize ", layer.in_features, " -> ", layer.out_features,
-                      ", ", core::short_name(problem.element));
+  return core::Line("aqlm ", describe(layer.scheme), ", dequantize ", layer.in_features, " -> ", layer.out_features,
+                    ", ", core::short_name(problem.element));
 }
 
 }  // namespace warpfit::aqlm

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <optional>
-#include <string>
 #include <string_view>
 
+#include "core/line.hpp"
 #include "kernels/aqlm/layer.hpp"
 #include "runtime/device_info.hpp"
 #include "runtime/plan.hpp"
@@ -52,8 +52,8 @@ LinearProblem check(const LinearTensors& tensors, const std::optional<Tensor>& s
 DequantizeProblem check(const DequantizeTensors& tensors);
 
 /// One line, such as "aqlm 2x8, 1 x 4096 -> 11008, fp16".
-std::string describe(const LinearProblem& problem);
-std::string describe(const DequantizeProblem& problem);
+core::Line describe(const LinearProblem& problem);
+core::Line describe(const DequantizeProblem& problem);
 
 /// Pure functions. A problem with an empty output gets a plan with no launch.
 runtime::Plan plan(const LinearProblem& problem, const runtime::DeviceInfo& device, const runtime::Pin& pin);

@@ -1,10 +1,10 @@
 // A checked call of the backward pass, and the steps that the runtime takes it through.
 #pragma once
 
-#include <string>
 #include <string_view>
 
 #include "attention/problem.hpp"
+#include "core/line.hpp"
 
 namespace warpfit::attn {
 
@@ -28,7 +28,7 @@ struct BackwardProblem : Problem {
 
 BackwardProblem check(const AttentionBackwardTensors& tensors, const AttentionOptions& options);
 
-std::string describe(const BackwardProblem& problem);
+core::Line describe(const BackwardProblem& problem);
 
 runtime::Plan plan(const BackwardProblem& problem, const runtime::DeviceInfo& device, const runtime::Pin& pin);
 

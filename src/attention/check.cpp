@@ -14,15 +14,16 @@ namespace {
 
 using core::short_name;
 
-std::string describe(const Reach& reach) {
-  const auto side = [](int keys) { return keys == max_length ? "None" : std::to_string(keys); };
-  std::string text;
+core::Line describe(const Reach& reach) {
+  const auto side = [](int keys) { return keys == max_length ? core::Line("None") : core::Line(keys); };
+  core::Line text;
   if (reach.left == max_length && reach.right == 0) {
-    text = ", causal";
+    text.add(", causal");
   } else if (reach.left != max_length || reach.right != max_length) {
-    text = core::concat(", window (", side(reach.left), ", ", side(reach.right), ")");
+    text.add(", window (", side(reach.left), ", ", side(reach.right), ")");
   }
-  return reach.from_top_left ? text + " from the top left" : text;
+  if (reach.from_top_left) text.add(" from the top left");
+  return text;
 }
 
 Indices check_indices(Checker& checker, const Argument& argument, int64_t length, std::string_view meaning) {
@@ -172,29 +173,30 @@ VarlenBackwardProblem check(const AttentionBackwardTensors& tensors, const Packe
   return {check_pass(VarlenBackwardProblem::operation, tensors, &sequences, options)};
 }
 
-std::string describe(const Problem& problem) {
+core::Line describe(const Problem& problem) {
   const Shape& shape = problem.shape;
   const Scoring& scoring = problem.scoring;
-  std::string text = problem.packed
-                         ? core::concat(VarlenProblem::operation, ", ", shape.batch, " sequences in ", shape.heads)
-                         : core::concat(Problem::operation, ", ", shape.batch, " x ", shape.heads);
-  if (shape.key_heads != shape.heads) text += core::concat("/", shape.key_heads);
-  text += core::concat(" heads x ", shape.queries, " x ", shape.keys, ", head size ", shape.head_size);
-  if (shape.value_size != shape.head_size) text += core::concat("/", shape.value_size);
-  text += core::concat(", ", short_name(problem.input_element()), describe(scoring.reach));
-  if (problem.precision != Precision::exact) text += core::concat(", ", name_of(problem.precision));
-  if (scoring.softcap != 0.0F) text += core::concat(", softcap ", double{scoring.softcap});
-  if (problem.has_slopes) text += ", ALiBi";
-  if (problem.has_sinks) text += ", sinks";
-  if (problem.has_dropout) text += ", dropout";
-  if (problem.has_mask) text += core::concat(", ", short_name(scoring.mask_type), " mask");
+  core::Line text = problem.packed
+                        ? core::Line(VarlenProblem::operation, ", ", shape.batch, " sequences in ", shape.heads)
+                        : core::Line(Problem::operation, ", ", shape.batch, " x ", shape.heads);
+  if (shape.key_heads != shape.heads) text.add("/", shape.key_heads);
+  text.add(" heads x ", shape.queries, " x ", shape.keys, ", head size ", shape.head_size);
+  if (shape.value_size != shape.head_size) text.add("/", shape.value_size);
+  text.add(", ", short_name(problem.input_element()), describe(scoring.reach));
+  if (problem.precision != Precision::exact) text.add(", ", name_of(problem.precision));
+  if (scoring.softcap != 0.0F) text.add(", softcap ", double{scoring.softcap});
+  if (problem.has_slopes) text.add(", ALiBi");
+  if (problem.has_sinks) text.add(", sinks");
+  if (problem.has_dropout) text.add(", dropout");
+  if (problem.has_mask) text.add(", ", short_name(scoring.mask_type), " mask");
   return text;
 }
 
-std::string describe(const BackwardProblem& problem) {
-  std::string text = "backward of " + describe(static_cast<const Problem&>(problem));
-  if (problem.has_grad_mask) text += " and its gradient";
-  return problem.deterministic ? text + ", deterministic" : text;
+core::Line describe(const BackwardProblem& problem) {
+  core::Line text("backward of ", describe(static_cast<const Problem&>(problem)));
+  if (problem.has_grad_mask) text.add(" and its gradient");
+  if (problem.deterministic) text.add(", deterministic");
+  return text;
 }
 
 }  // namespace warpfit::attn

@@ -166,9 +166,9 @@ MergeProblem check(const MergeTensors& tensors, const MergeOptions& options) {
   return problem;
 }
 
-std::string describe(const MergeProblem& problem) {
-  return core::concat(MergeProblem::operation, ", ", problem.parts.size(), " parts of ", problem.total_rows(),
-                      " rows, head size ", problem.columns, ", ", core::short_name(problem.merged.type));
+core::Line describe(const MergeProblem& problem) {
+  return core::Line(MergeProblem::operation, ", ", problem.parts.size(), " parts of ", problem.total_rows(),
+                    " rows, head size ", problem.columns, ", ", core::short_name(problem.merged.type));
 }
 
 runtime::Plan plan(const MergeProblem& problem, const runtime::DeviceInfo& device, const runtime::Pin& /*pin*/) {

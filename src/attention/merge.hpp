@@ -1,10 +1,10 @@
 // A checked call of merge_attention, and the steps that the runtime takes it through.
 #pragma once
 
-#include <string>
 #include <string_view>
 
 #include "core/bounded_list.hpp"
+#include "core/line.hpp"
 #include "kernels/attention/merge.hpp"
 #include "runtime/device_info.hpp"
 #include "runtime/plan.hpp"
@@ -32,7 +32,7 @@ struct MergeProblem {
 
 MergeProblem check(const MergeTensors& tensors, const MergeOptions& options);
 
-std::string describe(const MergeProblem& problem);
+core::Line describe(const MergeProblem& problem);
 
 runtime::Plan plan(const MergeProblem& problem, const runtime::DeviceInfo& device, const runtime::Pin& pin);
 

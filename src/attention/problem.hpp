@@ -2,9 +2,9 @@
 #pragma once
 
 #include <optional>
-#include <string>
 #include <string_view>
 
+#include "core/line.hpp"
 #include "kernels/attention/operands.hpp"
 #include "kernels/attention/sequences.hpp"
 #include "runtime/device_info.hpp"
@@ -58,7 +58,7 @@ struct Problem {
 Problem check(const AttentionTensors& tensors, const AttentionOptions& options);
 
 /// One line, such as "attention, 2 x 30 heads x 17776 x 17776, head size 64, bf16, causal".
-std::string describe(const Problem& problem);
+core::Line describe(const Problem& problem);
 
 /// A pure function. A problem with no output rows gets a plan with no launch.
 runtime::Plan plan(const Problem& problem, const runtime::DeviceInfo& device, const runtime::Pin& pin);

@@ -90,14 +90,14 @@ Problem check(const GemmTensors& tensors, std::string_view operation, int64_t ou
   return problem;
 }
 
-std::string describe(const Problem& problem, std::string_view operation) {
-  std::string text = core::concat(operation, ", ", problem.rows, " x ", problem.columns, " x ", problem.depth, ", ",
-                                  core::short_name(problem.element));
+core::Line describe(const Problem& problem, std::string_view operation) {
+  core::Line text(operation, ", ", problem.rows, " x ", problem.columns, " x ", problem.depth, ", ",
+                  core::short_name(problem.element));
   if (problem.out_type != problem.element) {
-    text += core::concat(" to ", problem.integer_out ? "int32" : core::short_name(problem.out_type));
+    text.add(" to ", problem.integer_out ? "int32" : core::short_name(problem.out_type));
   }
-  if (problem.has_a_scale || problem.has_weight_scale) text += ", scales";
-  if (problem.has_bias) text += ", bias";
+  if (problem.has_a_scale || problem.has_weight_scale) text.add(", scales");
+  if (problem.has_bias) text.add(", bias");
   return text;
 }
 

@@ -1,9 +1,9 @@
 // A checked GEMM, and the steps that the runtime takes it through.
 #pragma once
 
-#include <string>
 #include <string_view>
 
+#include "core/line.hpp"
 #include "kernels/gemm/gemm.hpp"
 #include "runtime/device_info.hpp"
 #include "runtime/plan.hpp"
@@ -50,7 +50,7 @@ struct Problem {
 Problem check(const GemmTensors& tensors, std::string_view operation = Problem::operation, int64_t out_rows = -1);
 
 /// One line, such as "gemm, 4096 x 12288 x 6144, fp16".
-std::string describe(const Problem& problem, std::string_view operation = Problem::operation);
+core::Line describe(const Problem& problem, std::string_view operation = Problem::operation);
 
 /// A pure function. A problem with an empty output gets a plan with no launch.
 runtime::Plan plan(const Problem& problem, const runtime::DeviceInfo& device, const runtime::Pin& pin);

@@ -193,12 +193,12 @@ ScatterProblem check(const GemmReduceScatter& tensors, const Peers& peers) {
   return problem;
 }
 
-std::string describe(const Fused& problem) {
+core::Line describe(const Fused& problem) {
   mm::Problem whole = problem.given;
   whole.rows = all_rows(problem);
   const Group& group = problem.fusion.exchange.group;
-  return core::concat(mm::describe(whole, gathers(problem) ? "all-gather and gemm" : "gemm and reduce-scatter"),
-                      ", rank ", group.rank, " of ", group.size);
+  return core::Line(mm::describe(whole, gathers(problem) ? "all-gather and gemm" : "gemm and reduce-scatter"),
+                    ", rank ", group.rank, " of ", group.size);
 }
 
 runtime::Plan plan(const Fused& problem, const runtime::DeviceInfo& device, const runtime::Pin& pin) {

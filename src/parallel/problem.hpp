@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/line.hpp"
 #include "gemm/problem.hpp"
 #include "warpfit/parallel.hpp"
 
@@ -32,7 +33,7 @@ GatherProblem check(const AllGatherGemm& tensors, const Peers& peers);
 ScatterProblem check(const GemmReduceScatter& tensors, const Peers& peers);
 
 /// One line, with this rank's own product: "all-gather and gemm, 4096 x 6144 x 12288, fp16, rank 0 of 8".
-std::string describe(const Fused& problem);
+core::Line describe(const Fused& problem);
 
 /// Even a call without rows meets the other ranks.
 runtime::Plan plan(const Fused& problem, const runtime::DeviceInfo& device, const runtime::Pin& pin);

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/errors.hpp"
+#include "core/line.hpp"
 #include "runtime/explanation.hpp"
 #include "runtime/log.hpp"
 #include "runtime/platform.hpp"
@@ -26,7 +27,7 @@ concept Problem = requires(const P& problem, const DeviceInfo& device, const Pla
   { P::operation } -> std::convertible_to<std::string_view>;
   { problem.device } -> std::convertible_to<Device>;
   { problem.without_data } -> std::convertible_to<std::string_view>;
-  { describe(problem) } -> std::same_as<std::string>;
+  { describe(problem) } -> std::same_as<core::Line>;
   { plan(problem, device, Pin()) } -> std::same_as<Plan>;
   launch(problem, planned, stream, workspace);
   { cpu_kernel_name(problem, Pin()) } -> std::same_as<std::string_view>;
@@ -47,7 +48,8 @@ Plan pinned_plan(const P& problem, const DeviceInfo& device) {
 template <Problem P>
 Explanation explain(const P& problem, const DeviceInfo& device) {
   return core::naming_errors(P::operation, [&] {
-    return Explanation{.problem = describe(problem), .device = device, .plan = pinned_plan(problem, device)};
+    return Explanation{
+        .problem = std::string(describe(problem).text()), .device = device, .plan = pinned_plan(problem, device)};
   });
 }
 
@@ -57,7 +59,8 @@ Explanation explain(const P& problem) {
   return core::naming_errors(P::operation, [&] {
     if (problem.device.kind == Device::Kind::cuda)
       return explain(problem, gpu(problem.device.index).current_fit().device);
-    return Explanation{.problem = describe(problem), .cpu_kernel = cpu_kernel_name(problem, current_pin())};
+    return Explanation{.problem = std::string(describe(problem).text()),
+                       .cpu_kernel = cpu_kernel_name(problem, current_pin())};
   });
 }
 

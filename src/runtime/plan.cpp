@@ -32,7 +32,18 @@ std::string Refusal::text() const {
   return core::concat(reason.substr(0, place), number, reason.substr(place + 2));
 }
 
-Pin::Pin(std::string_view text) : settings_(text) {
+void check_limits(const Launch& launch, const DeviceInfo& device) {
+  const auto require = [&](std::int64_t asked, std::int64_t least, std::int64_t most, std::string_view what) {
+    if (asked >= least && asked <= most) return;
+    core::fail(Error::Kind::device, launch.kernel.source->name, " was planned with ", asked, " ", what, ", but ",
+               device.name, " allows ", least, " to ", most, "; please report this");
+  };
+  require(launch.blocks, 1, device.max_blocks, "blocks");
+  require(launch.kernel.threads, 1, device.threads_per_block, "threads");
+  require(launch.shared_bytes, 0, device.shared_bytes_per_block, "bytes of shared memory");
+}
+
+Pin::Pin(std::string_view text, Offers* offers) : settings_(text), offers_(offers) {
   name_ = take_until(settings_, ':');
   bool well_formed = text.empty() || !name_.empty();
   for (std::string_view rest = settings_; well_formed && !rest.empty();)
@@ -43,12 +54,18 @@ Pin::Pin(std::string_view text) : settings_(text) {
   }
 }
 
+int Pin::setting_count() const {
+  int count = 0;
+  for (std::string_view rest = settings_; !rest.empty(); ++count) take_setting(rest);
+  return count;
+}
+
 bool Pin::allows(std::string_view kernel) const {
   if (name_.empty() || kernel == name_) return true;
   return kernel.ends_with(name_) && kernel[kernel.size() - name_.size() - 1] == '_';
 }
 
-std::optional<int> Pin::setting(std::string_view key) const {
+std::optional<int> Pin::find(std::string_view key) const {
   for (std::string_view rest = settings_; !rest.empty();) {
     const Setting setting = take_setting(rest);
     if (setting.key == key) return setting.value;

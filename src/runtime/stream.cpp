@@ -12,18 +12,6 @@ namespace {
 
 constexpr int first_driver_to_capture_early_starts = 12030;
 
-// A planner's mistake must show on every GPU, and not only on the one whose limit it breaks.
-void check_limits(const Launch& launch, const DeviceInfo& device) {
-  const auto require = [&](std::int64_t asked, std::int64_t least, std::int64_t most, std::string_view what) {
-    if (asked >= least && asked <= most) return;
-    core::fail(Error::Kind::device, launch.kernel.source->name, " was planned with ", asked, " ", what, ", but ",
-               device.name, " allows ", least, " to ", most, "; please report this");
-  };
-  require(launch.blocks, 1, device.max_blocks, "blocks");
-  require(launch.kernel.threads, 1, device.threads_per_block, "threads");
-  require(launch.shared_bytes, 0, device.shared_bytes_per_block, "bytes of shared memory");
-}
-
 // The default streams stand for those of whichever context is current.
 bool has_own_context(CUstream stream) {
   return stream != nullptr && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD;

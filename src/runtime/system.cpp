@@ -84,6 +84,7 @@ fs::path environment_path(const char* name) {
 }
 
 fs::path user_cache_folder() { return environment_path("LOCALAPPDATA"); }
+fs::path user_settings_folder() { return environment_path("APPDATA"); }
 
 // Who can write here is left to the folder's access list.
 std::optional<std::string> read_trusted_file(const fs::path& path) {
@@ -101,6 +102,12 @@ void set_thread_locale(void*) {}
 namespace {
 
 std::error_code last_error() { return {errno, std::generic_category()}; }
+
+fs::path user_folder(const char* variable, const char* in_home) {
+  if (fs::path folder = environment_path(variable); folder.is_absolute()) return folder;
+  const fs::path home = environment_path("HOME");
+  return home.empty() ? home : home / in_home;
+}
 
 std::error_code create_one_private_folder(const fs::path& folder) {
   return mkdir(folder.c_str(), S_IRWXU) == 0 || errno == EEXIST ? std::error_code() : last_error();
@@ -166,11 +173,8 @@ std::string nvrtc_builtins_file_name(int major, int minor) {
 
 fs::path environment_path(const char* name) { return environment(name); }
 
-fs::path user_cache_folder() {
-  if (fs::path folder = environment_path("XDG_CACHE_HOME"); folder.is_absolute()) return folder;
-  const fs::path home = environment_path("HOME");
-  return home.empty() ? home : home / ".cache";
-}
+fs::path user_cache_folder() { return user_folder("XDG_CACHE_HOME", ".cache"); }
+fs::path user_settings_folder() { return user_folder("XDG_CONFIG_HOME", ".config"); }
 
 std::optional<std::string> read_trusted_file(const fs::path& path) {
   const int file = ::open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);  // Opening a pipe would block.

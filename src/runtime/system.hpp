@@ -52,6 +52,8 @@ std::filesystem::path environment_path(const char* name);
 
 /// Where this user's programs keep their caches; empty if there is no such place.
 std::filesystem::path user_cache_folder();
+/// The same for their settings.
+std::filesystem::path user_settings_folder();
 
 /// Creates a folder that only this user can enter, unless it exists.
 std::error_code create_private_folder(const std::filesystem::path& folder);

@@ -99,9 +99,9 @@ SearchProblem check(const SearchTensors& tensors, int64_t beam) {
           .without_data = checker.without_data()};
 }
 
-std::string describe(const SearchProblem& problem) {
-  return core::concat("aqlm search, ", problem.arguments.count, " points of ", problem.group, ", ", problem.books,
-                      " x ", problem.arguments.entries, " entries, beam ", problem.beam);
+core::Line describe(const SearchProblem& problem) {
+  return core::Line("aqlm search, ", problem.arguments.count, " points of ", problem.group, ", ", problem.books, " x ",
+                    problem.arguments.entries, " entries, beam ", problem.beam);
 }
 
 runtime::Plan plan(const SearchProblem& problem, const runtime::DeviceInfo& device, const runtime::Pin& /*pin*/) {

@@ -1,9 +1,9 @@
 // A checked call of the quantizer's search, which kernels/aqlm/search.hpp defines. It has no public interface.
 #pragma once
 
-#include <string>
 #include <string_view>
 
+#include "core/line.hpp"
 #include "kernels/aqlm/search.hpp"
 #include "runtime/device_info.hpp"
 #include "runtime/plan.hpp"
@@ -31,7 +31,7 @@ struct SearchProblem {
 };
 
 SearchProblem check(const SearchTensors& tensors, int64_t beam);
-std::string describe(const SearchProblem& problem);
+core::Line describe(const SearchProblem& problem);
 runtime::Plan plan(const SearchProblem& problem, const runtime::DeviceInfo& device, const runtime::Pin& pin);
 void launch(const SearchProblem& problem, const runtime::Plan& plan, runtime::Stream& stream, void* workspace);
 std::string_view cpu_kernel_name(const SearchProblem& problem, const runtime::Pin& pin);

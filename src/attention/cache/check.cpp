@@ -182,13 +182,14 @@ Problem check(const AttentionWithCacheTensors& tensors, const AttentionWithCache
   return problem;
 }
 
-std::string describe(const Problem& problem) {
+core::Line describe(const Problem& problem) {
   const Directory& directory = problem.directory;
-  std::string text = describe(static_cast<const attn::Problem&>(problem));
-  text += core::concat(", from a cache of ", core::short_name(problem.cache_element));
-  if (problem.paged) text += core::concat(" in pages of ", directory.page_size.value);
-  if (directory.appended > 0) text += core::concat(", appending ", directory.appended);
-  return problem.rotary.pairs > 0 ? text + ", rotary" : text;
+  core::Line text = describe(static_cast<const attn::Problem&>(problem));
+  text.add(", from a cache of ", core::short_name(problem.cache_element));
+  if (problem.paged) text.add(" in pages of ", directory.page_size.value);
+  if (directory.appended > 0) text.add(", appending ", directory.appended);
+  if (problem.rotary.pairs > 0) text.add(", rotary");
+  return text;
 }
 
 }  // namespace attn::cache

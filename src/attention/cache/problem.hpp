@@ -1,10 +1,10 @@
 // A checked call on a KV cache, and the steps that the runtime takes it through.
 #pragma once
 
-#include <string>
 #include <string_view>
 
 #include "attention/problem.hpp"
+#include "core/line.hpp"
 #include "kernels/attention/cache/sequences.hpp"
 #include "warpfit/attention_with_cache.hpp"
 
@@ -24,7 +24,7 @@ struct Problem : attn::Problem {
 };
 
 Problem check(const AttentionWithCacheTensors& tensors, const AttentionWithCacheOptions& options);
-std::string describe(const Problem& problem);
+core::Line describe(const Problem& problem);
 runtime::Plan plan(const Problem& problem, const runtime::DeviceInfo& device, const runtime::Pin& pin);
 void launch(const Problem& problem, const runtime::Plan& plan, runtime::Stream& stream, void* workspace);
 std::string_view cpu_kernel_name(const Problem& problem, const runtime::Pin& pin);
