@@ -63,17 +63,21 @@ void apply_settings(const Pin& pin, ForwardConfig& config) {
 
 // The Hopper family.
 
+/// Whether a consumer of the exact kernel holds its output, its scores and its weights without spilling.
+bool fits_consumer_registers(const ForwardConfig& config) {
+  const int fragments = config.value_size / 2 + config.block_keys / 2 + weight_registers(config);
+  return fragments + spare_registers(config) <= (config.warps == 8 ? 240 : 160);
+}
+
 /// Takes the longest key block that fits. A longer one spreads the cost of barriers and of softmax's bookkeeping.
-ForwardConfig fit_hopper(ForwardConfig config, const DeviceInfo& device, int warps) {
+ForwardConfig fit_hopper(ForwardConfig config, const DeviceInfo& device, int warps, int most_keys = 128) {
   config.warps = warps;
   config.stages = 2;
-  const int registers = warps == 8 ? 240 : 160;
   const auto fits = [&] { return ForwardStorage(config).end <= device.shared_bytes_per_block; };
   // Blocks of 128 queries are better off with keys that divide theirs than with 16 keys more.
   for (const int block_keys : {128, 96, warps == 8 ? 64 : 80, 64, 32}) {
     config.block_keys = block_keys;
-    const int fragments = config.value_size / 2 + block_keys / 2 + weight_registers(config);
-    if (fragments + spare_registers(config) <= registers && fits()) break;
+    if (block_keys <= most_keys && fits_consumer_registers(config) && fits()) break;
   }
   // A second stage lets the next tile's queries arrive while this tile's are in use.
   config.query_stages = 2;
@@ -111,6 +115,15 @@ ForwardConfig choose_hopper(const Problem& problem, const ForwardConfig& config,
   return scores(three) < gain * scores(two) ? three : two;
 }
 
+/// Any setting gives a tiling that fits, so some give the same.
+ForwardConfig tune_hopper(const ForwardConfig& chosen, const DeviceInfo& device, const Pin& pin) {
+  const auto warps = pin.setting("warps", {8, 12});
+  const auto most_keys = pin.setting("block_keys", {64, 96, 128});
+  if (!warps && !most_keys) return chosen;
+  const bool three = warps.value_or(chosen.warps) == 12 && chosen.value_size <= 128;
+  return fit_hopper(chosen, device, three ? 12 : 8, most_keys.value_or(128));
+}
+
 /// Three consumers beat two with longer blocks, and after that the longest block wins. Those over 192 keys gain
 /// nothing, and make the scales coarser.
 ForwardConfig fit_quantized_hopper(ForwardConfig config, const DeviceInfo& device) {
@@ -146,9 +159,12 @@ std::optional<runtime::Launch> plan_hopper(const Problem& problem, const DeviceI
     plan.passed_over.push_back(*refusal);
     return std::nullopt;
   }
-  const auto warps = config.has_footer() ? std::nullopt : pin.setting("warps");
-  config = warps ? fit_hopper(config, device, *warps) : hopper_tiling(problem, config, device);
-  apply_settings(pin, config);
+  config = hopper_tiling(problem, config, device);
+  if (config.has_footer()) {
+    apply_settings(pin, config);
+  } else {
+    config = tune_hopper(config, device, pin);
+  }
   const std::int64_t tiles = tile_count(problem, config);
   const runtime::Launch launch{runtime::Kernel::of(source, config, warpgroup_size + config.warps * warp_size, 1),
                                std::min<std::int64_t>(tiles, device.sm_count), ForwardStorage(config).end};
@@ -238,10 +254,15 @@ runtime::Launch plan_portable(const Problem& problem, const DeviceInfo& device, 
     core::reject(Problem::operation, "head size ", problem.shape.head_size, " does not fit the ",
                  device.shared_bytes_per_block, " bytes of shared memory of ", device.name, "; use a smaller head");
   }
-  apply_settings(pin, *config);
-  const int blocks_per_sm = pin.setting("blocks_per_sm").value_or(1);
+  config->warps = pin.setting("warps", {4, 8}).value_or(config->warps);
+  config->row_tiles = pin.setting("row_tiles", {1, 2}).value_or(config->row_tiles);
+  config->block_keys = pin.setting("block_keys", {32, 64, 128}).value_or(config->block_keys);
+  if (resident_blocks(*config, device) == 0) {
+    core::reject(Problem::operation, "WARPFIT_KERNEL names tiles that do not fit ", device.name,
+                 "; unset it to run this call");
+  }
   return {runtime::Kernel::of(forward_kernel(Family::portable, precision_of(*config)), *config,
-                              config->warps * warp_size, blocks_per_sm),
+                              config->warps * warp_size, 1),
           tile_count(problem, *config) * config->value_chunks, ForwardStorage(*config).tiles_end};
 }
 
@@ -299,6 +320,8 @@ ForwardConfig packed_hopper_config(Problem problem, const DeviceInfo& device) {
 runtime::Plan plan(const Problem& problem, const DeviceInfo& device, const Pin& pin) {
   if (problem.stored_batch() == 0 || problem.shape.heads == 0 || problem.shape.queries == 0) return {};
 
+  for (const Family family : {Family::hopper, Family::portable})
+    pin.offer(forward_kernel(family, Precision::exact).name);
   runtime::Plan notes;
   const Precision precision = choose_precision(problem, device, pin, notes);
   runtime::Plan plan = plan_in(precision, problem, device, pin, notes);
