@@ -27,6 +27,7 @@ def pytest_configure(config):
         "targets(*names): the targets to run on, instead of the main ones",
     ):
         config.addinivalue_line("markers", marker)
+    os.environ["WARPFIT_TUNING"] = "off"  # The developer's own records would change the plans.
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 

@@ -18,6 +18,7 @@
 #include "reports.hpp"
 #include "runtime/execute.hpp"
 #include "runtime/peer_memory.hpp"
+#include "tuning.hpp"
 
 namespace warpfit::python {
 namespace {
@@ -88,6 +89,15 @@ Object build_for(PyObject* name, PyObject* tuple, PyObject* gpu) {
   return with_problem(name, tuple, some_gpu, [&](const auto& problem) {
     return list(without_gil([&] { return runtime::build_for(problem, device, Build); }),
                 [](const auto& result) { return report(result); });
+  });
+}
+
+Object candidates(PyObject* name, PyObject* tuple, PyObject* gpu) {
+  const auto named = gpu == Py_None ? std::nullopt : std::optional(named_or_made_up(gpu));
+  return with_problem(name, tuple, named ? std::optional(some_gpu) : std::nullopt, [&](const auto& problem) {
+    const runtime::DeviceInfo device =
+        named ? *named : without_gil([&] { return runtime::gpu(problem.device.index).current_fit().device; });
+    return report_candidates(describe(problem).text(), device, runtime::planner_of(problem, device));
   });
 }
 
@@ -266,6 +276,11 @@ PyObject* define_module() {
       method<build_for<&runtime::Compiler::precompile>>("precompile"),
       method<build_for<&runtime::Compiler::compile>>("compile"),
       method<check>("check"),
+      method<candidates>("candidates"),
+      method<try_choice>("try_choice"),
+      method<tuning_status>("tuning_status"),
+      method<tuning_text_with>("tuning_text_with"),
+      method<reload_tuning>("reload_tuning"),
       method<profiles>("profiles"),
       method<find_profile>("find_profile"),
       method<current_profile>("current_profile"),

@@ -99,6 +99,7 @@ Object report(const runtime::Explanation& explanation) {
                {"kernels", report_launches(explanation)},
                {"passed_over", list(explanation.plan.passed_over, report_refusal)},
                {"workspace_bytes", explanation.plan.workspace_bytes},
+               {"tuning", explanation.tuning.empty() ? none() : to_python(explanation.tuning)},
                {"text", explanation.text()}});
 }
 

@@ -1,6 +1,6 @@
 """Attention, AQLM and fused GEMM kernels that are fitted to your GPU at run time."""
 
-from warpfit import _transformers, aqlm, compat, parallel
+from warpfit import _transformers, _tuning, aqlm, compat, parallel
 from warpfit._attention import attention, attention_backward
 from warpfit._cache import attention_with_cache
 from warpfit._explain import explain
@@ -30,3 +30,4 @@ __all__ = [
 __version__ = "0.1.0"
 
 _transformers.register_when_imported()
+_tuning.watch_if_asked()

@@ -45,6 +45,8 @@ class Plan:
     text: str
     #: For a call of `warpfit.parallel`, how the ranks' data travels. The kernels are those of one chunk.
     way: str | None = None
+    #: What became of the problem's tuning record, if it has one.
+    tuning: str | None = None
 
     def __repr__(self) -> str:
         return self.text
@@ -84,6 +86,7 @@ def explain(function: Callable[..., Any], *args: Any, gpu: str | None = None, **
         workspace_bytes=found["workspace_bytes"],
         text=found["text"].rstrip("\n") + (f"\n  way          {call.way}" if call.way else ""),
         way=call.way,
+        tuning=found["tuning"],
     )
 
 

@@ -53,6 +53,7 @@ class Explanation(TypedDict):
     kernels: list[Launch]
     passed_over: list[Refusal]
     workspace_bytes: int
+    tuning: str | None  # What became of the problem's tuning record, if it has one.
     text: str  # All of it, laid out for a person.
 
 class Compilation(TypedDict):
@@ -83,6 +84,27 @@ class CacheStatus(TypedDict):
     limit_bytes: int
     error: str | None  # Why kernels cannot be stored there.
 
+class Candidate(TypedDict):
+    choice: str  # A pin's text; empty for the untuned plan.
+    fingerprint: str
+
+class Candidates(TypedDict):
+    problem: str
+    gpu: str
+    candidates: list[Candidate]  # The untuned plan is the first.
+
+class TuningRecord(TypedDict):
+    problem: str
+    gpu: str
+    choice: str
+    plans: str
+    time: str
+
+class TuningStatus(TypedDict):
+    path: str | None  # None if tuning is off, or the user has no folder for settings.
+    records: int
+    damage: list[str]
+
 def run(
     operation: Operation, arguments: Arguments, stream: int, workspace: Tensor | View | None, cpu_threads: int, /
 ) -> int:
@@ -109,6 +131,24 @@ def compile(operation: Operation, arguments: Arguments, gpu: str | DeviceInfo, /
 
 def check() -> None:
     """Raise, as RuntimeError, a fault that a kernel has reported on any device. Waits for default streams only."""
+
+def candidates(operation: Operation, arguments: Arguments, gpu: str | DeviceInfo | None, /) -> Candidates:
+    """The plans that tuning tries. `gpu` is as for `explain`, but the tensors' own device must be a GPU."""
+
+def try_choice(choice: str | None, /) -> None:
+    """Hold this thread's calls to a candidate, in place of WARPFIT_KERNEL and any record, or with None release them."""
+
+def tuning_status() -> TuningStatus:
+    """The tuning file as it is on disk now."""
+
+def tuning_text_with(path: str, record: TuningRecord, /) -> bytes:
+    """The file's text with the record in place of any for its problem and GPU. One with no choice only removes those.
+
+    ValueError if the file cannot be read, or is not in a format that this release knows.
+    """
+
+def reload_tuning() -> None:
+    """Have later calls take their records from the tuning file as it is now."""
 
 def profiles() -> dict[str, DeviceInfo]:
     """Every profile, by its canonical name, such as "rtx4090"."""

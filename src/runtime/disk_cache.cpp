@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/errors.hpp"
+#include "core/hash.hpp"
 #include "core/text.hpp"
 #include "runtime/system.hpp"
 
@@ -25,21 +26,10 @@ constexpr std::size_t hash_digits = 16;
 // A write takes milliseconds; the rest allows for the clock of a file server.
 constexpr std::chrono::hours abandoned_after{1};
 
-std::string hexadecimal(std::uint64_t number) {
-  std::string digits(hash_digits, '0');
-  for (char& digit : digits) {
-    digit = "0123456789abcdef"[number >> 60U];
-    number <<= 4U;
-  }
-  return digits;
-}
+std::string hexadecimal(std::uint64_t number) { return std::string(core::hexadecimal(number).text()); }
 
-// FNV-1a. It need only catch accidents: `read_trusted_file` keeps other users out.
-std::string hash_of(std::string_view bytes) {
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const char byte : bytes) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
-  return hexadecimal(hash);
-}
+// It need only catch accidents: `read_trusted_file` keeps other users out.
+std::string hash_of(std::string_view bytes) { return hexadecimal(core::hash_of(bytes)); }
 
 std::string unique_name() {
   std::random_device source;

@@ -7,6 +7,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,7 @@
 #include "runtime/log.hpp"
 #include "runtime/platform.hpp"
 #include "runtime/stream.hpp"
+#include "runtime/tuning.hpp"
 #include "warpfit/execution.hpp"
 
 namespace warpfit::runtime {
@@ -40,16 +42,30 @@ inline constexpr std::size_t workspace_alignment = 256;
 inline Pin current_pin() { return Pin(environment("WARPFIT_KERNEL")); }
 
 template <Problem P>
-Plan pinned_plan(const P& problem, const DeviceInfo& device) {
-  return plan(problem, device, current_pin());
+Planner planner_of(const P& problem, const DeviceInfo& device) {
+  return [&](const Pin& pin) { return plan(problem, device, pin); };  // Two references need no allocation.
+}
+
+/// The plan that a call takes: the pinned one, or else that of its tuning record, or else the planner's own.
+template <Problem P>
+Plan choose_plan(const P& problem, const DeviceInfo& device, Verdict* verdict = nullptr) {
+  const std::optional<std::string>& trial = choice_on_trial();
+  const Pin pin = trial ? Pin(*trial) : current_pin();
+  Plan planned = plan(problem, device, pin);
+  if (!trial && pin.name().empty() && !tuning_file().records.empty()) {
+    const Verdict found = apply_record(describe(problem).text(), device, planner_of(problem, device), planned);
+    if (verdict != nullptr) *verdict = found;
+  }
+  return planned;
 }
 
 /// The plan for any GPU, real or not. Needs neither a driver nor NVRTC.
 template <Problem P>
 Explanation explain(const P& problem, const DeviceInfo& device) {
   return core::naming_errors(P::operation, [&] {
-    return Explanation{
-        .problem = std::string(describe(problem).text()), .device = device, .plan = pinned_plan(problem, device)};
+    Verdict verdict;
+    const Plan planned = choose_plan(problem, device, &verdict);
+    return Explanation{std::string(describe(problem).text()), device, planned, verdict.text()};
   });
 }
 
@@ -68,7 +84,7 @@ template <Problem P>
 std::size_t workspace_bytes(const P& problem) {
   if (problem.device.kind == Device::Kind::cpu) return 0;
   return core::naming_errors(P::operation, [&] {
-    return pinned_plan(problem, gpu(problem.device.index).current_fit().device).workspace_bytes;
+    return choose_plan(problem, gpu(problem.device.index).current_fit().device).workspace_bytes;
   });
 }
 
@@ -91,7 +107,7 @@ template <Problem P>
 
     Gpu& device = gpu(problem.device.index);
     const Fit& fit = device.current_fit();
-    const Plan planned = pinned_plan(problem, fit.device);
+    const Plan planned = choose_plan(problem, fit.device);
     if (planned.launches.empty()) return 0;
     if (planned.workspace_bytes != 0) {
       if (execution.workspace == nullptr || execution.workspace_bytes < planned.workspace_bytes) {
@@ -124,7 +140,7 @@ void prepare(const P& problem, void* stream_handle) {
   core::naming_errors(P::operation, [&] {
     Gpu& device = gpu(problem.device.index);
     const Fit& fit = device.current_fit();
-    const Plan planned = pinned_plan(problem, fit.device);
+    const Plan planned = choose_plan(problem, fit.device);
     Stream stream(device, fit, stream_handle);
     for (const Launch& launch : planned.launches) stream.prepare(launch);
     stream.close();
@@ -138,7 +154,7 @@ std::vector<Result> build_for(const P& problem, const DeviceInfo& device,
   return core::naming_errors(P::operation, [&] {
     const Compiler& compiler = system_compiler();
     const Fit fitted = fit(device, device, compiler.nvrtc().info());
-    const Plan planned = pinned_plan(problem, fitted.device);
+    const Plan planned = choose_plan(problem, fitted.device);
     std::vector<Result> results;
     for (const Launch& launch : planned.launches) results.push_back((compiler.*build)(launch.kernel, fitted.target));
     return results;

@@ -41,6 +41,7 @@ std::string Explanation::text() const {
   if (plan.workspace_bytes != 0) {
     text += core::concat("\n  workspace    ", size_text(static_cast<std::int64_t>(plan.workspace_bytes)));
   }
+  if (!tuning.empty()) text += "\n  tuning       " + tuning;
   return text;
 }
 

@@ -15,6 +15,12 @@ struct Printed {
   std::unordered_set<std::string> messages;
 };
 
+void print_once(const std::string& message) {
+  auto& printed = core::immortal<Printed>();
+  const std::scoped_lock lock(printed.mutex);
+  if (printed.messages.insert(message).second) std::fprintf(stderr, "warpfit: %s\n", message.c_str());
+}
+
 }  // namespace
 
 bool logging() {
@@ -23,10 +29,9 @@ bool logging() {
 }
 
 void log_once(const std::string& message) {
-  if (!logging()) return;
-  auto& printed = core::immortal<Printed>();
-  const std::scoped_lock lock(printed.mutex);
-  if (printed.messages.insert(message).second) std::fprintf(stderr, "warpfit: %s\n", message.c_str());
+  if (logging()) print_once(message);
 }
+
+void warn_once(const std::string& message) { print_once("warning: " + message); }
 
 }  // namespace warpfit::runtime

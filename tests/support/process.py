@@ -17,11 +17,11 @@ _native = importlib.util.module_from_spec(
 
 
 def start(code, **environment):
-    """Starts Python on `code`, which can use `_native`. Of warpfit's variables, it has only those given."""
+    """Starts Python on `code`, which can use `_native`. Of warpfit's variables, it has only those given, and no records."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("WARPFIT_")}
     return subprocess.Popen(
         [sys.executable, "-c", _PRELUDE + code],
-        env=inherited | {name: str(value) for name, value in environment.items()},
+        env=inherited | {"WARPFIT_TUNING": "off"} | {name: str(value) for name, value in environment.items()},
         cwd=Path(__file__).parents[1],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Sequence
 
 import warpfit
-from warpfit._cli import bench, compat, doctor, explain, precompile, quantize, run
+from warpfit._cli import bench, compat, doctor, explain, precompile, quantize, run, tune
 
 _COMMANDS = {
     "doctor": doctor,
     "explain": explain,
     "precompile": precompile,
     "bench": bench,
+    "tune": tune,
     "quantize": quantize,
     "run": run,
     "compat": compat,

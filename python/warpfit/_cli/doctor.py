@@ -41,6 +41,7 @@ def _examine() -> dict[str, Any]:
         "driver": _native.driver_status(),
         "nvrtc": _native.nvrtc_status(),
         "cache": _native.cache_status(),
+        "tuning": _native.tuning_status(),
         "environment": {
             name: value
             for name, value in sorted(os.environ.items())
@@ -94,6 +95,8 @@ def _text(report: dict[str, Any]) -> str:
         ("driver", _library_text(report["driver"])),
         ("NVRTC", _library_text(report["nvrtc"])),
         ("cache", _cache_text(report["cache"])),
+        ("tuning", _tuning_text(report["tuning"])),
+        *(("", damage) for damage in report["tuning"]["damage"]),
         *(("setting", f"{name}={value}") for name, value in report["environment"].items()),
     ]
     if report["no_gpu"]:
@@ -117,6 +120,10 @@ def _cache_text(cache: "_native.CacheStatus") -> str:
     return f"{cache['folder'] or 'no folder'}, {usage}" + (
         f"; not writable: {cache['error']}" if cache["error"] else ""
     )
+
+
+def _tuning_text(tuning: "_native.TuningStatus") -> str:
+    return f"{tuning['path']}, {tuning['records']} records" if tuning["path"] else "off"
 
 
 def _limits_text(gpu: "_native.DeviceInfo") -> list[str]:

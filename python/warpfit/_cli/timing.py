@@ -42,30 +42,45 @@ def time_in_turns(
 
     `check` gets a contender's name and the last result of each burst, and raises if that is wrong.
     """
-    burst = gpu_burst if device == "cuda" else cpu_burst
     entries = {name: _Entry(call) for name, call in contenders.items()}
     for _ in range(_WARM_UP + _ROUNDS):
         for name, entry in entries.items():
             if entry.failure is not None:
                 continue
             try:
-                check(name, entry.take_turn(burst))
+                check(name, entry.take_turn(_burst_on(device), _BURST_SECONDS))
             except Exception as error:  # Contenders are other people's code, and fail in their own ways.
                 entry.failure = str(error).strip().partition("\n")[0] or type(error).__name__
             time.sleep(_REST_SECONDS)
     return {name: entry.summary() for name, entry in entries.items()}
 
 
+def time_briefly(call: Callable[[], Any], burst_seconds: float, device: str) -> float:
+    """Seconds for one call, from a single burst: enough to sort many contenders. The call must have run before."""
+    entry = _Entry(call)
+    for _ in range(_WARM_UP + 1):
+        entry.take_turn(_burst_on(device), burst_seconds)
+    return entry.summary().seconds
+
+
 def rotate(operands: Sequence[torch.Tensor]) -> Iterator[Sequence[torch.Tensor]]:
     """Cycles over enough copies of the operands that the GPU's L2 cache cannot hold them."""
-    count = 1
-    if operands[0].is_cuda:
-        cache_bytes = _native.device_info(operands[0].get_device())["l2_bytes"]
-        count = min(math.ceil(2 * cache_bytes / max(sum(tensor.nbytes for tensor in operands), 1)), _MOST_CALLS)
-    return itertools.cycle([operands, *([tensor.clone() for tensor in operands] for _ in range(count - 1))])
+    copies = ([tensor.clone() for tensor in operands] for _ in range(copies_beyond_l2(operands) - 1))
+    return itertools.cycle([operands, *copies])
+
+
+def copies_beyond_l2(operands: Sequence[torch.Tensor]) -> int:
+    if not operands[0].is_cuda:
+        return 1
+    cache_bytes = _native.device_info(operands[0].get_device())["l2_bytes"]
+    return min(math.ceil(2 * cache_bytes / max(sum(tensor.nbytes for tensor in operands), 1)), _MOST_CALLS)
 
 
 _Burst = Callable[[Callable[[], Any], int, float], tuple[Timing, Any]]
+
+
+def _burst_on(device: str) -> _Burst:
+    return gpu_burst if device == "cuda" else cpu_burst
 
 
 @dataclass
@@ -74,11 +89,11 @@ class _Entry:
     turns: list[Timing] = field(default_factory=list)
     failure: str | None = None
 
-    def take_turn(self, burst: _Burst) -> Any:
+    def take_turn(self, burst: _Burst, burst_seconds: float) -> Any:
         calls, idle_seconds = 1, 0.001
         if len(self.turns) >= _WARM_UP:
             last = self.turns[-1]
-            calls = max(1, min(round(_BURST_SECONDS / max(last.seconds, 1e-9)), _MOST_CALLS))
+            calls = max(1, min(round(burst_seconds / max(last.seconds, 1e-9)), _MOST_CALLS))
             idle_seconds += min(calls * last.host_seconds, 0.05)
         timing, result = burst(self.call, calls, idle_seconds)
         self.turns.append(timing)
