@@ -25,7 +25,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def watched(path):
-    """Tunes two problems, each among three candidates, and yields the outcomes. Later candidates are said to be faster."""
+    """Tunes two problems among three candidates each, of which the last is said to win. Yields the outcomes."""
     outcomes, find = [], _native.candidates
 
     def few(*args):
@@ -37,15 +37,13 @@ def watched(path):
             check(name, call())
         return {name: timing.Timing(1e-3 / (1 + place)) for place, name in enumerate(contenders)}
 
-    watching = watcher.Watcher(path, outcomes.append, 2, watcher.is_tunable)
     with (
         mock.patch.object(_native, "candidates", few),
         mock.patch.object(timing, "time_in_turns", time_in_turns),
         mock.patch.object(timing, "time_briefly", lambda call, *_: call() or 1.0),
+        watcher.Watcher(path, outcomes.append, 2, watcher.is_tunable),
     ):
-        watching.start()
         yield outcomes
-        watching.stop()
 
 
 def operands(target, length=40):

@@ -10,4 +10,4 @@ def watch_if_asked() -> None:
     if session := os.environ.get(SESSION_VARIABLE):
         from warpfit._cli.tune.watcher import Session
 
-        Session.decode(session).watcher().start()
+        Session.decode(session).watcher().__enter__()  # For the life of the process.

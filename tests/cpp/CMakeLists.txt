@@ -4,6 +4,7 @@ add_executable(warpfit_tests disk_cache_test.cpp interface_test.cpp planning_tes
 target_link_libraries(warpfit_tests PRIVATE warpfit warpfit_internal GTest::gmock GTest::gtest_main ${CMAKE_DL_LIBS})
 target_compile_options(warpfit_tests PRIVATE -O0)  # Optimising tests takes longer than running them.
 add_test(NAME warpfit_tests COMMAND warpfit_tests)
+set_tests_properties(warpfit_tests PROPERTIES ENVIRONMENT WARPFIT_TUNING=off)
 
 get_target_property(emulator_type warpfit_emulator TYPE)
 if(emulator_type STREQUAL SHARED_LIBRARY)

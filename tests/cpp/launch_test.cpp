@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
+#include <fstream>
 #include <new>
 #include <thread>
 #include <vector>
@@ -98,6 +99,44 @@ TEST_F(Launching, AllocatesNothingOncePrepared) {
     EXPECT_EQ(allocations_before_launch, 0) << "on device " << ordinal;
     EXPECT_THAT(memory.out, ::testing::Each(two));
   }
+}
+
+TEST_F(Launching, TakesATuningRecordWithoutAllocating) {
+  const AttentionTensors tensors = place(memory, t4);
+  const attn::Problem problem = attn::check(tensors, {});
+  const runtime::DeviceInfo& gpu = runtime::gpu(device(t4).index).current_fit().device;
+  const auto candidates = runtime::find_candidates(runtime::planner_of(problem, gpu), gpu);
+  const runtime::Plan& untuned = candidates.at(0).plan;
+  const runtime::Plan& chosen = candidates.at(1).plan;
+  ASSERT_NE(runtime::fingerprint(untuned).text(), runtime::fingerprint(chosen).text());
+
+  const testing::TemporaryFolder folder;
+  const auto path = folder.path() / "tuning.txt";
+  const std::string text = runtime::text_with_record(
+      path, {.problem = std::string(describe(problem).text()),
+             .gpu = std::string(runtime::tuning_name(gpu).text()),
+             .choice = candidates.at(1).choice,
+             .plans = core::concat(runtime::fingerprint(untuned).text(), " -> ", runtime::fingerprint(chosen).text()),
+             .time = "2.0 -> 1.0 us"});
+  std::ofstream(path) << text;
+  setenv("WARPFIT_TUNING", path.c_str(), 1);
+  runtime::reload_tuning_file();
+
+  static std::pair<int, int> launched;
+  prepare(tensors);
+  observe_launches([](const char*, int, const char*, int threads, int, int shared_bytes) {
+    allocations_before_launch = allocations;
+    launched = {threads, shared_bytes};
+  });
+  allocations = 0;
+  attention(tensors);
+  observe_launches(nullptr);
+  EXPECT_EQ(allocations_before_launch, 0);
+  EXPECT_EQ(launched, std::pair(chosen.launches.back().kernel.threads, chosen.launches.back().shared_bytes));
+  EXPECT_THAT(memory.out, ::testing::Each(two));
+
+  setenv("WARPFIT_TUNING", "off", 1);
+  runtime::reload_tuning_file();
 }
 
 TEST_F(Launching, ReportsAFaultOnceAndOnItsOwnDevice) {

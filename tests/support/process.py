@@ -17,7 +17,7 @@ _native = importlib.util.module_from_spec(
 
 
 def start(code, **environment):
-    """Starts Python on `code`, which can use `_native`. Of warpfit's variables, it has only those given, and no records."""
+    """Starts Python on `code`, which can use `_native`. It has no tuning records, and only the given WARPFIT_*."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("WARPFIT_")}
     return subprocess.Popen(
         [sys.executable, "-c", _PRELUDE + code],

@@ -60,13 +60,9 @@ def _tune_problem(operation: Operation, flags: Flags) -> int:
 
     path = records.writable_path()
     outcomes: list[Outcome] = []
-    watcher = Watcher(path, outcomes.append, 1, lambda each: each == name)
     table = Table(operation.name, suite, sys.stdout)
-    watcher.start()
-    try:
+    with Watcher(path, outcomes.append, 1, lambda each: each == name):
         table.measure()
-    finally:
-        watcher.stop()
     print("", *outcomes[:1], sep="\n")
     return _conclude(outcomes[:1], path, failed=table.failed())
 

@@ -23,14 +23,14 @@ _PLAIN_FILL = Operator.fill
 
 
 class Watcher:
-    """Tunes the problems of the operations that `wants` accepts, up to `limit` of them, and reports each."""
+    """Once entered, tunes up to `limit` problems of the operations that `wants` accepts, and reports each."""
 
     def __init__(self, path: Path, report: Callable[[Outcome], None], limit: int, wants: Callable[[str], bool]) -> None:
         self._path, self._report, self._left, self._wants = path, report, limit, wants
         self._seen: set[tuple[str, str]] = set()
         self._lock = threading.Lock()  # Two races at once would time each other.
 
-    def start(self) -> None:
+    def __enter__(self) -> None:
         def fill(operator: Operator, inputs: Tensors, options: Options, outputs: Tensors) -> None:
             _PLAIN_FILL(operator, inputs, options, outputs)  # First, so that a bad call fails as it always does.
             with self._lock, torch.no_grad():
@@ -38,7 +38,7 @@ class Watcher:
 
         Operator.fill = fill  # type: ignore[method-assign, assignment]
 
-    def stop(self) -> None:
+    def __exit__(self, *exception: object) -> None:
         Operator.fill = _PLAIN_FILL  # type: ignore[method-assign]
 
     def _consider(self, operator: Operator, inputs: Any, options: Options, outputs: Tensors) -> None:
