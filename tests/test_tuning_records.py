@@ -201,14 +201,28 @@ def test_a_link_stays_a_link_and_writers_lose_no_record(path, record):
     assert _native.tuning_status()["records"] == 8
 
 
+ATTENTION = {"heads": 32, "kv_heads": 8, "length": 2048}
+FORMAT_1_PROBLEMS = [
+    ("attention", ATTENTION | {"causal": True, "softcap": 30.0, "mask": "padding", "alibi": True, "sinks": True}),
+    ("attention", ATTENTION | {"window": (128, None), "value_dim": 64, "dtype": "fp16", "precision": "int8_fp8"}),
+    ("attention-backward", ATTENTION | {"kv_length": 4000, "deterministic": True}),
+    ("attention-varlen", {}),
+    ("attention-with-cache", {"batch": 4, "page_size": 16, "fp8": True, "rotary": True}),
+    ("aqlm", {"rows": 4}),
+    ("aqlm", {"scheme": (1, 16), "group": 16}),
+    ("gemm", {"m": 512, "dtype": "int8", "bias": True}),
+]
+
+
 def test_a_file_of_format_1_opens_whole_and_its_problems_are_still_recognised():
-    """The file is as `warpfit tune` wrote it, and must never change. Its choices may go out of date."""
-    problems = [
-        ("attention", {"heads": 32, "kv_heads": 8, "length": 2048, "causal": True, "softcap": 30.0, "mask": "padding"}),
-    ]
+    """The file must never change. Its choices may go out of date, and its times were never measured."""
     with tuning_from(Path(__file__).with_name("data") / "tuning-format-1.txt"):
-        assert _native.tuning_status() | {"path": None} == {"path": None, "records": len(problems), "damage": []}
-        for name, flags in problems:
+        assert _native.tuning_status() | {"path": None} == {
+            "path": None,
+            "records": len(FORMAT_1_PROBLEMS),
+            "damage": [],
+        }
+        for name, flags in FORMAT_1_PROBLEMS:
             assert "another GPU" not in plan_of(OPERATIONS[name].call(flags), "h200").tuning
 
 
