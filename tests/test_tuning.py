@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import warpfit
-from support.tuning import tuning_from
+from support.tuning import record_of, tuning_from
 from warpfit import _native
 from warpfit._cli import timing
-from warpfit._cli.tune import race, trial, watcher
+from warpfit._cli.tune import race, records, trial, watcher
+from warpfit._explain import intercept
 
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 
@@ -70,6 +71,17 @@ def test_a_watched_call_is_tuned_once_and_later_calls_take_the_winner(target, wa
         warpfit.attention(*operands(target, length))
     assert [each.skipped for each in watched] == [None, None, "--limit has been reached"]
     assert _native.tuning_status()["records"] == 2
+
+
+@pytest.mark.targets("emulated-h100", "gpu")
+def test_an_old_record_goes_when_the_untuned_plan_wins(target, watched, path):
+    q, k, v = operands(target)
+    found = _native.candidates(*intercept(warpfit.attention, (q, k, v), {}), None)
+    records.save(path, record_of(found))
+    with mock.patch.object(race, "_LEAST_GAIN", 10):
+        warpfit.attention(q, k, v)
+    assert watched[0].choice == race.UNTUNED
+    assert warpfit.explain(warpfit.attention, q, k, v).tuning is None
 
 
 @pytest.mark.targets("emulated-h100", "gpu")

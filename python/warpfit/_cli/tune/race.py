@@ -45,7 +45,7 @@ class Outcome:
         return "\n".join(lines)
 
 
-def race(trial: Trial, choices: list[str], device: str, outcome: Outcome) -> None:
+def race(trial: Trial, choices: list[str], outcome: Outcome) -> None:
     """Enters the times, the failures and the winner in `outcome`."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         compiled = {choice: pool.submit(trial.compile, choice) for choice in choices}
@@ -55,14 +55,15 @@ def race(trial: Trial, choices: list[str], device: str, outcome: Outcome) -> Non
         try:
             compilation.result()
             trial.check(choice)
-            heats[choice] = _heat(trial, choice, device)
+            heats[choice] = _heat(trial, choice)
         except (RuntimeError, ValueError) as error:
             if "out of memory" not in str(error):  # A plan whose workspace does not fit is merely no use.
                 outcome.failures[choice] = str(error).strip().partition("\n")[0]
 
     finalists = [UNTUNED, *sorted(heats, key=heats.__getitem__)[:_FINALISTS]]
     contenders = {choice: functools.partial(trial.run, choice) for choice in finalists}
-    for choice, result in timing.time_in_turns(contenders, lambda choice, _: trial.check(choice), device).items():
+    results = timing.time_in_turns(contenders, lambda choice, _: trial.check(choice), trial.device)
+    for choice, result in results.items():
         if result.failure is None:
             outcome.seconds[choice] = result.seconds
         else:
@@ -76,7 +77,7 @@ def race(trial: Trial, choices: list[str], device: str, outcome: Outcome) -> Non
         outcome.choice = fastest
 
 
-def _heat(trial: Trial, choice: str, device: str) -> float:
-    seconds = timing.time_briefly(functools.partial(trial.run, choice), _HEAT_SECONDS, device)
+def _heat(trial: Trial, choice: str) -> float:
+    seconds = timing.time_briefly(functools.partial(trial.run, choice), _HEAT_SECONDS, trial.device)
     time.sleep(2 * _HEAT_SECONDS)
     return seconds

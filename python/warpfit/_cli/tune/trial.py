@@ -27,6 +27,7 @@ class Trial:
         self, fill: Fill, operator: Operator, inputs: Tensors, options: Options, outputs: Tensors, problem: str
     ) -> None:
         self._fill, self._operator, self._options = fill, operator, options
+        self.device = next(x for x in inputs if x is not None).device.type
         self._profile = _native.current_profile()
         self._is_written = [name.endswith("!") for name in operator.inputs]
         self._given = inputs

@@ -50,37 +50,42 @@ class Watcher:
                 return
             arguments = operator.planned(_tensors.view, inputs, options, outputs).arguments
             plan = _native.explain(operator.name, arguments, None)
-            if (key := (plan["problem"], str(plan["device"]))) not in self._seen:
-                self._seen.add(key)
-                self._tune(_native.candidates(operator.name, arguments, None), operator, inputs, options, outputs)
+            if (key := (plan["problem"], str(plan["device"]))) in self._seen:
+                return
+            self._seen.add(key)
+            found = _native.candidates(operator.name, arguments, None)
+            outcome = self._tune(found, lambda: Trial(_PLAIN_FILL, operator, inputs, options, outputs, plan["problem"]))
 
-    def _tune(
-        self, found: "_native.Candidates", operator: Operator, inputs: Any, options: Options, outputs: Tensors
-    ) -> None:
-        fingerprints = {candidate["choice"]: candidate["fingerprint"] for candidate in found["candidates"]}
-        outcome = Outcome(found["problem"], found["gpu"], len(fingerprints))
-        if len(fingerprints) == 1:
+        is_settled = not outcome.skipped or outcome.candidates == 1
+        if outcome.choice != UNTUNED or (is_settled and plan["tuning"]):  # The latter removes an older record.
+            records.save(self._path, _record(found, outcome))
+        self._report(outcome)
+
+    def _tune(self, found: "_native.Candidates", make_trial: Callable[[], Trial]) -> Outcome:
+        choices = [candidate["choice"] for candidate in found["candidates"]]
+        outcome = Outcome(found["problem"], found["gpu"], len(choices))
+        if len(choices) == 1:
             outcome.skipped = "it has only one plan"
         elif self._left == 0:
             outcome.skipped = "--limit has been reached"
         else:
             self._left -= 1
             try:
-                trial = Trial(_PLAIN_FILL, operator, inputs, options, outputs, outcome.problem)
-                race(trial, list(fingerprints), inputs[0].device.type, outcome)
+                race(make_trial(), choices, outcome)
             except torch.cuda.OutOfMemoryError:
-                outcome.skipped = "the GPU has no room for copies of what it writes; describe it by flags"
-        if not outcome.skipped or len(fingerprints) == 1:
-            is_new = outcome.choice != UNTUNED  # If not, an older record must still go.
-            record: _native.TuningRecord = {
-                "problem": outcome.problem,
-                "gpu": outcome.gpu,
-                "choice": outcome.choice,
-                "plans": f"{fingerprints[UNTUNED]} -> {fingerprints[outcome.choice]}",
-                "time": outcome.times() if is_new else "",
-            }
-            records.save(self._path, record)
-        self._report(outcome)
+                outcome.skipped = "the GPU has no room for copies of what it writes"
+        return outcome
+
+
+def _record(found: "_native.Candidates", outcome: Outcome) -> "_native.TuningRecord":
+    fingerprints = {candidate["choice"]: candidate["fingerprint"] for candidate in found["candidates"]}
+    return {
+        "problem": outcome.problem,
+        "gpu": outcome.gpu,
+        "choice": outcome.choice,
+        "plans": f"{fingerprints[UNTUNED]} -> {fingerprints[outcome.choice]}",
+        "time": outcome.times() if outcome.choice != UNTUNED else "",
+    }
 
 
 def is_tunable(operation: str) -> bool:
