@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <cstdlib>
 #include <optional>
-#include <utility>
 
+#include "attention/coded_tiling.hpp"
 #include "attention/forward_kernels.hpp"
 #include "attention/precision.hpp"
 #include "attention/preparation.hpp"
@@ -50,15 +50,6 @@ bool has_whole_steps(const ForwardConfig& config) { return weight_registers(conf
 int spare_registers(const ForwardConfig& config) {
   return 16 + 12 * config.row_tiles + (config.scores.mask ? 12 : 0) + (config.scores.alibi ? 4 : 0) +
          (config.scores.dropout != 0 ? 12 : 0);
-}
-
-void apply_settings(const Pin& pin, ForwardConfig& config) {
-  config.warps = pin.setting("warps").value_or(config.warps);
-  config.row_tiles = pin.setting("row_tiles").value_or(config.row_tiles);
-  config.block_keys = pin.setting("block_keys").value_or(config.block_keys);
-  config.overlaps_weights = pin.setting("overlaps_weights").value_or(config.overlaps_weights);
-  config.stages = pin.setting("stages").value_or(config.stages);
-  config.query_stages = pin.setting("query_stages").value_or(config.query_stages);
 }
 
 // The Hopper family.
@@ -124,29 +115,6 @@ ForwardConfig tune_hopper(const ForwardConfig& chosen, const DeviceInfo& device,
   return fit_hopper(chosen, device, three ? 12 : 8, most_keys.value_or(128));
 }
 
-/// Three consumers beat two with longer blocks, and after that the longest block wins. Those over 192 keys gain
-/// nothing, and make the scales coarser.
-ForwardConfig fit_quantized_hopper(ForwardConfig config, const DeviceInfo& device) {
-  constexpr std::array<std::pair<int, int>, 5> tilings{{{12, 192}, {12, 128}, {8, 192}, {8, 128}, {8, 64}}};
-  const auto fits = [&] { return ForwardStorage(config).end <= device.shared_bytes_per_block; };
-  config.stages = 2;
-  for (const auto& [warps, block_keys] : tilings) {
-    config.warps = warps;
-    config.block_keys = block_keys;
-    // Beside the output, a consumer holds its weights, and either their scores or their product.
-    const int weights = weight_registers(config);
-    const int part = config.part_columns() / 2;
-    const int room = (warps == 8 ? 240 : 160) - config.value_size / 2 - (spare_registers(config) - 20);
-    config.overlaps_weights = static_cast<int>(part + block_keys / 4 + weights + 12 <= room);
-    if (weights + std::max(block_keys / 2, part) <= room && fits()) break;
-  }
-  for (int* stages : {&config.query_stages, &config.stages, &config.stages}) {
-    ++*stages;
-    if (!fits()) --*stages;
-  }
-  return config;
-}
-
 std::optional<runtime::Launch> plan_hopper(const Problem& problem, const DeviceInfo& device, const Pin& pin,
                                            Precision precision, runtime::Plan& plan) {
   ForwardConfig config = base_config(problem, device, Family::hopper, precision);
@@ -159,12 +127,8 @@ std::optional<runtime::Launch> plan_hopper(const Problem& problem, const DeviceI
     plan.passed_over.push_back(*refusal);
     return std::nullopt;
   }
-  config = hopper_tiling(problem, config, device);
-  if (config.has_footer()) {
-    apply_settings(pin, config);
-  } else {
-    config = tune_hopper(config, device, pin);
-  }
+  config = config.has_footer() ? coded_tiling(config, device, pin)
+                               : tune_hopper(choose_hopper(problem, config, device), device, pin);
   const std::int64_t tiles = tile_count(problem, config);
   const runtime::Launch launch{runtime::Kernel::of(source, config, warpgroup_size + config.warps * warp_size, 1),
                                std::min<std::int64_t>(tiles, device.sm_count), ForwardStorage(config).end};
@@ -308,7 +272,7 @@ std::size_t input_bytes(const Problem& problem) {
 }  // namespace
 
 ForwardConfig hopper_tiling(const Problem& problem, const ForwardConfig& config, const DeviceInfo& device) {
-  return config.has_footer() ? fit_quantized_hopper(config, device) : choose_hopper(problem, config, device);
+  return config.has_footer() ? coded_tiling(config, device) : choose_hopper(problem, config, device);
 }
 
 ForwardConfig packed_hopper_config(Problem problem, const DeviceInfo& device) {

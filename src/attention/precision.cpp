@@ -98,6 +98,20 @@ std::optional<Refusal> refusal_of(const Problem& problem, const ForwardConfig& c
   return refuse("needs FP8 tensor cores, and NVRTC 12.4");
 }
 
+bool suits_hopper(const Problem& problem, const DeviceInfo& device) {
+  return device.features.has(Feature::warpgroup_mma) && (problem.shape.head_size | problem.shape.value_size) % 8 == 0;
+}
+
+/// Only of one family: where wgmma serves, mma.sync never comes close.
+void offer_kernels(const Problem& problem, const DeviceInfo& device, const runtime::Pin& pin) {
+  const Family family = suits_hopper(problem, device) ? Family::hopper : Family::portable;
+  for (const Precision precision : {Precision::int8_fp8, Precision::int8_fp16}) {
+    if (!refusal_of(problem, base_config(problem, device, family, precision), family, precision)) {
+      pin.offer(forward_kernel(family, precision).name);
+    }
+  }
+}
+
 }  // namespace
 
 std::string_view name_of(Precision precision) {
@@ -126,13 +140,14 @@ Precision choose_precision(const Problem& problem, const DeviceInfo& device, con
   };
   const bool is_pinned = !is_allowed(Precision::exact);
   if (problem.precision == Precision::exact && !is_pinned) return Precision::exact;
+  offer_kernels(problem, device, pin);
 
   Precision best = Precision::exact;
   double most_saved = 0.0;
   for (const Precision precision : {Precision::int8_fp8, Precision::int8_fp16}) {
     if (!is_allowed(precision) || (precision > problem.precision && !is_pinned)) continue;
     const bool on_hopper = device.features.has(Feature::warpgroup_mma) && allows(pin, Family::hopper, precision) &&
-                           (is_pinned || (problem.shape.head_size | problem.shape.value_size) % 8 == 0);
+                           (is_pinned || suits_hopper(problem, device));
     const Family family = on_hopper ? Family::hopper : Family::portable;
     const ForwardConfig config = base_config(problem, device, family, precision);
     if (const auto refusal = refusal_of(problem, config, family, precision)) {
