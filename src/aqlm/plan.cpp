@@ -176,9 +176,10 @@ Choice choose_table(const LinearProblem& problem, const DeviceInfo& device, cons
   const std::int64_t codes = std::int64_t{layer.out_features} * layer.groups() * layer.scheme.codebooks * problem.rows;
   const bool repays = codes / max(pin.setting("sms").value_or(device.sm_count), 1) >=
                       std::int64_t{2} * table::table_bytes * config.entry_chunks();
-  config.spans = repays && 2 * table::table_bytes <= device.shared_bytes_per_block ? 2 : 1;
+  const int spans = repays && 2 * table::table_bytes <= device.shared_bytes_per_block ? 2 : 1;
+  config.spans = clamp(pin.setting("spans", {1, 2}).value_or(spans), 1, 2);
   return {Planner(layer, problem.rows, device, pin).fit(table_kernel, config), "needs {} bytes of shared memory",
-          table::table_bytes};
+          std::int64_t{config.spans} * table::table_bytes};
 }
 
 Choice choose_sorted(const LinearProblem& problem, const DeviceInfo& device, const Pin& pin) {
@@ -241,12 +242,13 @@ Choice choose_general(const LinearProblem& problem, const DeviceInfo& device, co
 struct Candidate {
   const runtime::KernelSource* source;
   Choice (*choose)(const LinearProblem&, const DeviceInfo&, const Pin&);
+  int most_offered_rows;  // Beyond these it wins on no GPU.
 };
 
-constexpr std::array<Candidate, 4> candidates{{{&sorted_kernel, choose_sorted},
-                                               {&table_kernel, choose_table},
-                                               {&mma_kernel, choose_mma},
-                                               {&general_kernel, choose_general}}};
+constexpr std::array<Candidate, 4> candidates{{{&sorted_kernel, choose_sorted, 4},
+                                               {&table_kernel, choose_table, 16},
+                                               {&mma_kernel, choose_mma, 256},
+                                               {&general_kernel, choose_general, 32}}};
 
 void add(Plan& plan, const Launch& launch, const DeviceInfo& device) {
   if (launch.blocks > device.max_blocks) {
@@ -308,14 +310,19 @@ Plan plan(const DequantizeProblem& problem, const DeviceInfo& device, const Pin&
 Plan plan(const LinearProblem& problem, const DeviceInfo& device, const Pin& pin) {
   Plan plan;
   if (problem.rows == 0 || problem.layer.out_features == 0) return plan;
+  for (const Candidate& candidate : candidates) {
+    if (problem.rows <= candidate.most_offered_rows) pin.offer(candidate.source->name);
+  }
+  if (problem.rows > 4 && problem.layer.in_features > 0) pin.offer(dequantize_kernel.name);
   if (!pin.name().empty() && pin.allows(dequantize_kernel.name)) return plan_dense(problem, device, pin);
   // A pin that names none of these kernels is meant for another operation.
   const bool pinned = !pin.name().empty() && std::ranges::any_of(candidates, [&](const Candidate& candidate) {
     return pin.allows(candidate.source->name);
   });
-  for (const auto& [source, choose] : candidates) {
+  for (const Candidate& candidate : candidates) {
+    const runtime::KernelSource* source = candidate.source;
     if (pinned ? !pin.allows(source->name) : !is_meant_for(*source, problem)) continue;
-    const Choice choice = choose(problem, device, pin);
+    const Choice choice = candidate.choose(problem, device, pin);
     if (choice.launch) {
       if (!pinned && problem.rows > most_direct_rows(choice.launch->kernel, problem.layer)) {
         return plan_dense(problem, device, pin);
