@@ -90,6 +90,20 @@ def test_a_layer_needs_few_binaries_for_all_row_counts(profile):
     assert len(kernels) <= 12
 
 
+@pytest.mark.parametrize("profile", ["t4", "a6000", "h100"])
+@pytest.mark.parametrize("shape", [(1, 4096, 4096), (200, 1000, 8192), (4096, 12288, 6144)], ids=str)
+def test_tuning_is_offered_a_few_different_plans(profile, shape):
+    found = _native.candidates(*call(GEMM, *shape), profile)["candidates"]
+    assert 4 <= len(found) <= 30
+    assert any("block_columns" in each["choice"] or "block_rows" in each["choice"] for each in found)
+    assert any("splits" in each["choice"] for each in found) == (shape[0] < 4096)
+
+
+def test_layouts_are_different_problems():
+    layouts = [], ["a"], ["weight"], ["a", "weight"]
+    assert len({_native.explain(*call(transposed=names), "h100")["problem"] for names in layouts}) == 4
+
+
 @pytest.mark.parametrize("profile", ["a6000", "a40"])
 @pytest.mark.parametrize(
     ("line", "problem"),

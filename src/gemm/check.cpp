@@ -96,6 +96,9 @@ core::Line describe(const Problem& problem, std::string_view operation) {
   if (problem.out_type != problem.element) {
     text.add(" to ", problem.integer_out ? "int32" : core::short_name(problem.out_type));
   }
+  const auto is_transposed = [](const Matrix& matrix) { return matrix.row_stride == 1 && matrix.column_stride > 1; };
+  if (is_transposed(problem.a)) text.add(", a transposed");
+  if (is_transposed(problem.weight)) text.add(", weight transposed");
   if (problem.has_a_scale || problem.has_weight_scale) text.add(", scales");
   if (problem.has_bias) text.add(", bias");
   return text;

@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <array>
 #include <optional>
+#include <span>
+#include <utility>
 
 #include "core/errors.hpp"
 #include "gemm/kernels.hpp"
@@ -44,9 +46,46 @@ struct Candidate {
   int resident = 1;  // Blocks on an SM.
   bool may_share = false;
   int splits = 1;
-  Sharing sharing{};
   double clocks = 0.0;
 };
+
+constexpr std::size_t most_tiles = 40;
+using Candidates = core::BoundedList<Candidate, most_tiles>;
+
+/// The fastest candidate that the pin allows, or null. Offers the tiles of the fastest few: each setting has only the
+/// values that lead to one of them, given the settings before it.
+const Candidate* choose_tile(const Candidates& candidates, const Pin& pin, std::size_t offered) {
+  struct Setting {
+    std::string_view key;
+    int Config::* field;
+    std::optional<int> pinned;
+  };
+  std::array<Setting, 4> settings{{{"block_rows", &Config::block_rows, {}},
+                                   {"block_columns", &Config::block_columns, {}},
+                                   {"row_tiles", &Config::row_tiles, {}},
+                                   {"cluster_blocks", &Config::cluster_blocks, {}}}};
+  const auto allowed = [&](const Candidate* candidate) {
+    return std::ranges::all_of(settings, [&](const Setting& setting) {
+      return !setting.pinned || *setting.pinned == candidate->config.*setting.field;
+    });
+  };
+  if (candidates.empty()) return nullptr;
+  if (pin.name().empty()) return std::ranges::min_element(candidates, {}, &Candidate::clocks);
+
+  std::array<const Candidate*, most_tiles> places{};
+  const std::span ranked(places.data(), candidates.size());
+  std::ranges::transform(candidates, ranked.begin(), [](const Candidate& candidate) { return &candidate; });
+  std::ranges::sort(ranked, {}, [](const Candidate* candidate) { return std::pair(candidate->clocks, candidate); });
+  for (Setting& setting : settings) {
+    core::BoundedList<int, most_tiles> values;
+    for (const Candidate* candidate : ranked.first(std::min(offered, ranked.size()))) {
+      if (allowed(candidate)) values.push_back(candidate->config.*setting.field);
+    }
+    setting.pinned = pin.setting(setting.key, std::span(values.begin(), values.size()));
+  }
+  const auto found = std::ranges::find_if(ranked, allowed);
+  return found == ranked.end() ? nullptr : *found;
+}
 
 class Chooser {
  public:
@@ -82,7 +121,7 @@ class Chooser {
         }
       }
     }
-    return launch_of(hopper_kernel, true);
+    return launch_of(hopper_kernel, choose_tile(candidates_, pin_, 9), true);
   }
 
   std::optional<Launch> portable() {
@@ -95,6 +134,7 @@ class Chooser {
     static_assert(std::ranges::all_of(tilings, [](const Tiling& tiling) { return tiling.columns >= 128; }));
     const Features features = device_.features;
     const bool narrows = problem_.element == Element::bfloat16 && !features.has(Feature::bfloat16);
+    candidates_ = {};
     Config config = base_;
     config.warp_columns = 64;
     config.copy = features.has(Feature::async_copy) && !narrows ? tile::Copy::async : tile::Copy::chunks;
@@ -108,7 +148,8 @@ class Chooser {
       if (const auto candidate = with_stages(config))
         consider(*candidate, 2048.0 * tiling.row_tiles / (tiling.row_tiles + 0.5));
     }
-    return launch_of(portable_kernel, sms_ < device_.sm_count || problem_.fusion.ranks_on_device > 1);
+    const bool persistent = sms_ < device_.sm_count || problem_.fusion.ranks_on_device > 1;
+    return launch_of(portable_kernel, choose_tile(candidates_, pin_, 4), persistent);
   }
 
  private:
@@ -118,12 +159,13 @@ class Chooser {
     const bool async = config.copy == tile::Copy::async;
     const int most = std::min(
         {ceil_div(8, config.warps()), device_.registers_per_sm / (256 * threads), device_.threads_per_sm / threads});
+    // Through registers, a longer step would take too many of them.
+    const std::optional<int> pinned_step = async ? pin_.setting("step_bytes", {64, 128}) : 64;
     for (int resident = most; resident > 0; --resident) {
       const int budget = std::min(device_.shared_bytes_per_sm / resident - device_.reserved_shared_bytes,
                                   device_.shared_bytes_per_block);
       for (const int step_bytes : {128, 64}) {
-        if (!async && step_bytes > 64) continue;  // A longer step would take too many registers on its way.
-        config.step_bytes = pin_.setting("step_bytes").value_or(step_bytes);
+        config.step_bytes = pinned_step.value_or(step_bytes);
         config.stages = std::min(budget / config.stage_bytes(), async ? 4 : 2);
         if (config.stages >= (async ? 3 : 2)) return Candidate{config, threads, config.tiles_end(), resident};
       }
@@ -131,69 +173,81 @@ class Chooser {
     return std::nullopt;
   }
 
-  /// Fills idle SMs, as long as each split stays worth its partial output. Never leaves a split empty.
-  [[nodiscard]] int split_count(const Candidate& candidate, bool wanted) const {
-    const Config& config = candidate.config;
+  /// As many splits as fill the idle SMs, as long as each stays worth its partial output.
+  [[nodiscard]] int filling_splits(const Candidate& candidate) const {
+    const int64_t slots = sms_ * candidate.resident / candidate.config.cluster_blocks;
+    const int steps = step_count(problem_, candidate.config);
+    return static_cast<int>(std::min<int64_t>(slots / tile_count(problem_, candidate.config), steps / 4));
+  }
+
+  /// The nearest to `splits` that gives the right result. It leaves no split empty.
+  [[nodiscard]] int possible_splits(const Config& config, int splits) const {
     if (config.integer_out || config.collective == Collective::reduce_scatter) return 1;
     const int steps = step_count(problem_, config);
-    const int64_t slots = sms_ * candidate.resident / config.cluster_blocks;
-    int splits = wanted ? static_cast<int>(std::min<int64_t>(slots / tile_count(problem_, config), steps / 4)) : 1;
-    splits = pin_.setting("splits").value_or(splits);
     if (config.element == Element::int8) splits = std::max(splits, ceil_div(problem_.depth, max_int8_depth));
     return splits <= 1 || steps == 0 ? 1 : ceil_div(steps, ceil_div(steps, splits));
+  }
+
+  [[nodiscard]] Sharing sharing_of(const Candidate& candidate, int splits) const {
+    if (!candidate.may_share || splits > 1) return {};
+    return share_last_wave(problem_, candidate.config, sms_ / candidate.config.cluster_blocks);
   }
 
   /// `rate` is how many bytes of a the family multiplies by one column in a clock.
   void consider(Candidate candidate, double rate) {
     const Config& config = candidate.config;
-    const auto allowed = [&](std::string_view key, int value) { return pin_.setting(key).value_or(value) == value; };
-    if (candidate.threads > device_.threads_per_block || candidate.shared_bytes > device_.shared_bytes_per_block ||
-        !allowed("block_rows", config.block_rows) || !allowed("block_columns", config.block_columns) ||
-        !allowed("row_tiles", config.row_tiles) || !allowed("cluster_blocks", config.cluster_blocks)) {
+    if (candidate.threads > device_.threads_per_block || candidate.shared_bytes > device_.shared_bytes_per_block)
       return;
-    }
     const double math = config.block_rows * config.block_columns * config.step_bytes / rate;
     const int loaded_rows = std::min(config.block_rows, problem_.rows) + config.block_columns / config.cluster_blocks;
     const double loads = loaded_rows * config.step_bytes / l2_bytes_per_clock;
     const double step = std::max({math, loads, least_step_clocks}) + load_share * loads;
     const double memory_rate = memory_bytes_per_clock * sms_;
     const double operand_bytes = 1.0 * (problem_.rows + problem_.columns) * problem_.depth * bytes_of(config.element);
-    for (const bool split : {false, true}) {
-      candidate.splits = split_count(candidate, split);
-      const auto waves =
-          ceil_div<int64_t>(tile_count(problem_, config) * candidate.splits, sms_ / config.cluster_blocks);
-      const double tile = ceil_div(step_count(problem_, config), candidate.splits) * step + tile_clocks;
-      const bool shares = candidate.may_share && candidate.splits == 1;
-      candidate.sharing = shares ? share_last_wave(problem_, config, sms_ / config.cluster_blocks) : Sharing{};
-      const double busy = static_cast<double>(waves) * tile - candidate.sharing.tail_steps * step;
-      candidate.clocks = std::max(busy, operand_bytes / memory_rate) + 0.1 * busy;
-      if (candidate.sharing.tiles > 0) candidate.clocks += handover_clocks;
-      if (candidate.splits > 1) {
-        candidate.clocks +=
-            launch_clocks + part_bytes * candidate.splits * problem_.rows * problem_.columns / memory_rate;
-      }
-      if (!best_ || candidate.clocks < best_->clocks) best_ = candidate;
+    const auto clocks_with = [&](int splits) {
+      const auto waves = ceil_div<int64_t>(tile_count(problem_, config) * splits, sms_ / config.cluster_blocks);
+      const double tile = ceil_div(step_count(problem_, config), splits) * step + tile_clocks;
+      const Sharing sharing = sharing_of(candidate, splits);
+      const double busy = static_cast<double>(waves) * tile - sharing.tail_steps * step;
+      double clocks = std::max(busy, operand_bytes / memory_rate) + 0.1 * busy;
+      if (sharing.tiles > 0) clocks += handover_clocks;
+      if (splits > 1) clocks += launch_clocks + part_bytes * splits * problem_.rows * problem_.columns / memory_rate;
+      return clocks;
+    };
+    candidate.splits = possible_splits(config, 1);
+    candidate.clocks = clocks_with(candidate.splits);
+    if (const int splits = possible_splits(config, filling_splits(candidate));
+        splits != candidate.splits && clocks_with(splits) < candidate.clocks) {
+      candidate.splits = splits;
+      candidate.clocks = clocks_with(splits);
     }
+    candidates_.push_back(candidate);
   }
 
   /// A persistent grid has no more blocks than SMs.
-  [[nodiscard]] std::optional<Launch> launch_of(const runtime::KernelSource& source, bool persistent) const {
-    if (!best_) return std::nullopt;
-    Config config = best_->config;
-    if (best_->splits > 1) {  // The sum rounds, and adds the bias.
+  [[nodiscard]] std::optional<Launch> launch_of(const runtime::KernelSource& source, const Candidate* chosen,
+                                                bool persistent) const {
+    if (chosen == nullptr) return std::nullopt;
+    Config config = chosen->config;
+    const int filling = std::max(filling_splits(*chosen), 1);
+    const int splits =
+        possible_splits(config, pin_.setting("splits", {1, ceil_div(filling, 2), filling}).value_or(chosen->splits));
+    if (splits > 1) {  // The sum rounds, and adds the bias.
       config.out = config.bias = Element::float32;
       config.biased = false;
     }
-    int64_t clusters = tile_count(problem_, config) * best_->splits;
+    int64_t clusters = tile_count(problem_, config) * splits;
     if (clusters > max_tiles) {
       core::fail(Error::Kind::invalid_argument, "the output has ", clusters, " tiles, and one call takes ", max_tiles,
                  "; split a or weight by rows");
     }
-    if (persistent) clusters = std::min<int64_t>(clusters + best_->sharing.helpers, sms_ / config.cluster_blocks);
-    Launch launch{.kernel = runtime::Kernel::of(source, config, best_->threads, best_->resident),
+    if (persistent) {
+      clusters = std::min<int64_t>(clusters + sharing_of(*chosen, splits).helpers, sms_ / config.cluster_blocks);
+    }
+    Launch launch{.kernel = runtime::Kernel::of(source, config, chosen->threads, chosen->resident),
                   .blocks = std::min(clusters, device_.max_blocks / config.cluster_blocks) * config.cluster_blocks,
-                  .shared_bytes = best_->shared_bytes,
-                  .splits = best_->splits};
+                  .shared_bytes = chosen->shared_bytes,
+                  .splits = splits};
     launch.kernel.cluster_blocks = config.cluster_blocks;
     return launch;
   }
@@ -205,7 +259,7 @@ class Chooser {
   // NOLINTEND(*-avoid-const-or-ref-data-members)
   int sms_;
   Config base_;
-  std::optional<Candidate> best_;
+  Candidates candidates_;
 };
 
 Launch plan_product(const Problem& problem, const DeviceInfo& device, const Pin& pin, const Operands& operands,
@@ -214,9 +268,12 @@ Launch plan_product(const Problem& problem, const DeviceInfo& device, const Pin&
   const auto pass_over = [&](std::string_view reason, int64_t number = 0) {
     plan.passed_over.push_back({hopper_kernel.name, reason, number});
   };
+  // Where the Hopper family runs, the other reaches two thirds of its speed and is not worth a compilation.
+  const bool is_hopper = device.features.has(Feature::warpgroup_mma) && device.features.has(Feature::tensor_copy);
+  pin.offer(is_hopper ? hopper_kernel.name : portable_kernel.name);
   if (!pin.allows(hopper_kernel.name)) {
     pass_over("WARPFIT_KERNEL names another");
-  } else if (!device.features.has(Feature::warpgroup_mma) || !device.features.has(Feature::tensor_copy)) {
+  } else if (!is_hopper) {
     pass_over("needs wgmma and TMA");
   } else if (problem.depth == 0) {
     pass_over("needs a K of at least 1");
