@@ -59,6 +59,15 @@ def test_sorted_codes_that_do_not_fit_the_gpu_are_passed_over():
         _native.explain(*linear_call("1x16", 1, sorted_shape=(1, 8, 2751, 800)), "h100")
 
 
+def test_a_prepared_layer_is_a_problem_of_its_own():
+    plain, prepared = (
+        _native.explain(*linear_call("1x16", 1, sorted_shape=shape), "h100")["text"]
+        for shape in (None, (1, 8, 2752, 800))
+    )
+    assert "fp16, bias, prepared, on" in prepared
+    assert "fp16, bias, on" in plain
+
+
 MAIN_CALLS = [("2x8", 1), ("2x8", 4), ("2x8", 16), ("1x16", 1), ("1x16", 16), ("8x8g32", 1)]
 
 

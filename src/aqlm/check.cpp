@@ -152,7 +152,8 @@ DequantizeProblem check(const DequantizeTensors& tensors) {
 core::Line describe(const LinearProblem& problem) {
   const Layer& layer = problem.layer;
   return core::Line("aqlm ", describe(layer.scheme), ", ", problem.rows, " x ", layer.in_features, " -> ",
-                    layer.out_features, ", ", core::short_name(problem.element), problem.has_bias ? ", bias" : "");
+                    layer.out_features, ", ", core::short_name(problem.element), problem.has_bias ? ", bias" : "",
+                    problem.sorted_codes.parts != 0 ? ", prepared" : "");
 }
 
 core::Line describe(const DequantizeProblem& problem) {
