@@ -171,7 +171,7 @@ std::string text_with_record(const fs::path& path, const TuningRecord& record) {
   }
   if (text.ends_with("\n\n")) text.pop_back();
   if (record.choice.empty()) return text;
-  text += "\n";
+  text += '\n';
   for (const auto& [key, value] : fields) {
     text += core::concat(key, std::string(key_width - key.size(), ' '), record.*value, "\n");
   }
