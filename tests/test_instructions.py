@@ -261,6 +261,19 @@ def test_box_copies(check, case, swizzle):
     check(probe, given, swizzled(image, swizzle).view(-1, 64))
 
 
+@pytest.mark.parametrize("swizzle", [64, 128])
+@pytest.mark.parametrize(("column", "row"), [(8, 2), (80, 15), (0, 2**29)])
+def test_box_stores_drop_what_lies_outside(check, column, row, swizzle):
+    image, matrix = torch.arange(1, 4097, dtype=torch.int16), torch.zeros(30, 104, dtype=torch.int16)
+    given = torch.cat([swizzled(image, swizzle), matrix.flatten()])
+    inside = matrix[:20, :96][row : row + 12, column : column + swizzle // 2]
+    inside.copy_(image.view(-1, swizzle // 2)[: inside.shape[0], : inside.shape[1]])
+
+    view = TensorMap((96, 20, 1, 1, 1), (208, 0, 0, 0), (swizzle // 2, 12, 1, 1, 1), swizzle, offset_bytes=8192)
+    probe = Probe("box_store", shared_bytes=8192, settings=(column, row, 0, 0, 0, len(given) // 8), map=view)
+    check(probe, given, matrix)
+
+
 def descriptor_words(swizzle, leading_bytes, stride_bytes, starts):
     mode = {16: 0, 128: 1, 64: 2, 32: 3}[swizzle]
     return (mode << 30 | stride_bytes // 16, *(leading_bytes // 16 << 16 | start // 16 for start in starts))

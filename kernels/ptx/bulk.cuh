@@ -35,7 +35,7 @@ WARPFIT_DEVICE void store_bulk(void* to, SharedAddress from, int bytes) {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-/// Waits until this thread's `add_bulk` and `store_bulk` calls have read shared memory.
+/// Waits until this thread's `add_bulk`, `store_bulk` and `store_box` calls have read shared memory.
 WARPFIT_DEVICE void wait_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 /// Waits until they have also changed global memory.

@@ -47,4 +47,13 @@ WARPFIT_DEVICE void copy_box(SharedAddress to, const TensorMap& map, const int (
       : "memory");
 }
 
+/// Starts copying a box the other way, to end like `store_bulk`. No coordinate is negative, and what lies outside the
+/// tensor is dropped.
+WARPFIT_DEVICE void store_box(const TensorMap& map, const int (&at)[5], SharedAddress from) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),
+               "r"(from), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
 }  // namespace warpfit::ptx

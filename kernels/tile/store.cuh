@@ -23,7 +23,14 @@ WARPFIT_DEVICE void transpose_in_quad(Words<4>& words) {
   }
 }
 
-/// Stores the warp's rows, each times its factor. A factor of zero stores zeros even over sums that are not finite.
+/// Two adjacent sums times a factor. A factor of zero gives zeros even for sums that are not finite.
+template <Element Type, int RowTiles, int Columns>
+WARPFIT_DEVICE uint32_t scaled_pair(Accumulator<RowTiles, Columns>& sums, int row, int column, float factor) {
+  const uint32_t pair = pack<Type>(sums.at(row, column) * factor, sums.at(row, column + 1) * factor);
+  return factor == 0.0F ? 0 : pair;
+}
+
+/// Stores the warp's rows, each times its factor.
 /// `InChunks` promises unit column stride, and that rows start and end on chunk boundaries.
 template <Element Type, bool InChunks, int RowTiles, int Columns>
 WARPFIT_DEVICE void store_scaled(const GlobalTile& to, Accumulator<RowTiles, Columns>& sums,
@@ -33,16 +40,11 @@ WARPFIT_DEVICE void store_scaled(const GlobalTile& to, Accumulator<RowTiles, Col
   for (int row = 0; row < 2 * RowTiles; ++row) {
     const GlobalTile line = to.from_row(lane_row() + row_offset(row));
     const int columns = line.rows > 0 ? line.columns : 0;
-    const float factor = factors[row];
 #pragma unroll
     for (int first = 0; first < Columns; first += 32) {
       Words<4> chunk;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int column = first / 4 + 2 * i;
-        const uint32_t pair = pack<Type>(sums.at(row, column) * factor, sums.at(row, column + 1) * factor);
-        chunk.word[i] = factor == 0.0F ? 0 : pair;
-      }
+      for (int i = 0; i < 4; ++i) chunk.word[i] = scaled_pair<Type>(sums, row, first / 4 + 2 * i, factors[row]);
       transpose_in_quad(chunk);
 
       const int column = first + 4 * lane_column();

@@ -83,6 +83,26 @@ TiledTensor decode(const char* instruction, const TensorMap& map) {
   return tensor;
 }
 
+/// Also checks what TMA asks of a box at `at` that lies at `shared`.
+TiledTensor decode_for_box(const char* instruction, const TensorMap& map, const int (&at)[5], SharedAddress shared) {
+  const TiledTensor tensor = decode(instruction, map);
+  if (tensor.rank != 5) fail(instruction, " is given a tensor map of ", tensor.rank, " dimensions; it needs 5");
+  if (shared % 128 != 0)
+    fail(instruction, " is misaligned: shared offset ", offset_of(shared), " is no multiple of 128");
+  if (at[0] * tensor.stride_bytes[0] % chunk_bytes != 0) {
+    fail(instruction, " is misaligned: innermost coordinate ", at[0], " is not at a multiple of 16 bytes");
+  }
+  // The hardware may touch a map's start, wherever the box lies.
+  Block::current().global.check("TMA, at its map's start,", tensor.data, tensor.stride_bytes[0], 1);
+  return tensor;
+}
+
+int64_t box_chunks(const TiledTensor& tensor) {
+  int64_t bytes = tensor.stride_bytes[0];
+  for (const int size : tensor.box) bytes *= size;
+  return bytes / chunk_bytes;
+}
+
 /// The part inside the tensor of chunk number `chunk` of the box at `at`.
 ChunkCopy source_of(const TiledTensor& tensor, const int (&at)[5], int chunk) {
   const int64_t element_bytes = tensor.stride_bytes[0];
@@ -168,22 +188,11 @@ void prefetch_tensor_map(const TensorMap& map) { emulator::decode("prefetch_tens
 
 void copy_box(SharedAddress to, const TensorMap& map, const int (&at)[5], SharedAddress barrier) {
   Block& block = Block::current();
-  const emulator::TiledTensor tensor = emulator::decode("copy_box", map);
-  if (tensor.rank != 5) fail("copy_box is given a tensor map of ", tensor.rank, " dimensions; it needs 5");
-  if (to % 128 != 0) fail("copy_box is misaligned: shared offset ", emulator::offset_of(to), " is no multiple of 128");
-  if (at[0] * tensor.stride_bytes[0] % emulator::chunk_bytes != 0) {
-    fail("copy_box is misaligned: innermost coordinate ", at[0], " is not at a multiple of 16 bytes");
-  }
-
-  // The hardware may touch a map's start, wherever the box lies.
-  block.global.check("copy_box, at its map's start,", tensor.data, tensor.stride_bytes[0], 1);
-
+  const emulator::TiledTensor tensor = emulator::decode_for_box("copy_box", map, at, to);
   emulator::Accessor writer = block.accessor("copy_box");
   writer.async_proxy = true;
   emulator::PhaseBarrier& state = block.phase_barriers[emulator::find_barrier(block, writer, barrier)];
-  int64_t bytes = tensor.stride_bytes[0];
-  for (const int size : tensor.box) bytes *= size;
-  for (int chunk = 0; chunk < bytes / emulator::chunk_bytes; ++chunk) {
+  for (int chunk = 0; chunk < emulator::box_chunks(tensor); ++chunk) {
     emulator::ChunkCopy copy = emulator::source_of(tensor, at, chunk);
     copy.to = emulator::swizzle(to + chunk * emulator::chunk_bytes, tensor.swizzle_bytes);
     if (copy.bytes != 0) block.global.check("copy_box", copy.from, copy.bytes, emulator::chunk_bytes);
@@ -191,6 +200,18 @@ void copy_box(SharedAddress to, const TensorMap& map, const int (&at)[5], Shared
     state.copies.push_back(copy);
   }
   block.wake_all();
+}
+
+void store_box(const TensorMap& map, const int (&at)[5], SharedAddress from) {
+  const emulator::TiledTensor tensor = emulator::decode_for_box("store_box", map, at, from);
+  if (std::ranges::min(at) < 0) fail("store_box is given a negative coordinate");
+  for (int chunk = 0; chunk < emulator::box_chunks(tensor); ++chunk) {
+    const emulator::ChunkCopy place = emulator::source_of(tensor, at, chunk);
+    if (place.bytes == 0) continue;
+    auto* to = reinterpret_cast<float*>(const_cast<std::byte*>(place.from));  // NOLINT(*-const-cast)
+    const SharedAddress own = emulator::swizzle(from + chunk * emulator::chunk_bytes, tensor.swizzle_bytes);
+    emulator::start_stores("store_box", {to, own, false}, place.bytes);
+  }
 }
 
 void copy_bulk(SharedAddress to, const void* from, int bytes, SharedAddress barrier) {

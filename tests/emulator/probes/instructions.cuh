@@ -1,6 +1,7 @@
 // Between them, these probes use every wrapper in kernels/ptx/. tests/test_instructions.py says what each must give.
 #pragma once
 
+#include "kernels/ptx/bulk.cuh"
 #include "probes/probe.cuh"
 
 namespace warpfit::probes {
@@ -198,6 +199,23 @@ WARPFIT_DEVICE void box_copy(const Arguments& arguments) {
   ptx::barrier_wait(barrier, 0);
   for (int chunk = ptx::thread_index(); chunk < chunks; chunk += 32) {
     arguments.write(chunk, ptx::load_shared<4>(ptx::shared_base() + 16 * chunk));
+  }
+}
+
+/// Settings: the box's five coordinates, and the input's chunks. Stores the first 8 KiB there, and gives the rest.
+WARPFIT_DEVICE void box_store(const Arguments& arguments) {
+  const int* settings = arguments.settings;
+  stage_input(arguments, 512, 32);
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+  if (ptx::elect_one()) {
+    ptx::store_box(arguments.map, {settings[0], settings[1], settings[2], settings[3], settings[4]},
+                   ptx::shared_base());
+    ptx::wait_bulk_writes();
+  }
+  ptx::sync_block();
+  for (int chunk = 512 + ptx::thread_index(); chunk < settings[5]; chunk += 32) {
+    arguments.write(chunk - 512, arguments.read<Words<4>>(chunk));
   }
 }
 

@@ -13,5 +13,6 @@ WARPFIT_NEEDS_SM_90 void barrier_wait(SharedAddress barrier, uint32_t parity);
 WARPFIT_NEEDS_SM_90 void fence_async_proxy();
 WARPFIT_NEEDS_SM_90 void prefetch_tensor_map(const TensorMap& map);
 WARPFIT_NEEDS_SM_90 void copy_box(SharedAddress to, const TensorMap& map, const int (&at)[5], SharedAddress barrier);
+WARPFIT_NEEDS_SM_90 void store_box(const TensorMap& map, const int (&at)[5], SharedAddress from);
 
 }  // namespace warpfit::ptx
