@@ -9,7 +9,8 @@
 //
 // Blocks keep pace with each other (pace.cuh), and may share the tiles of the last wave (handover.cuh).
 //
-// In an all-gather, the three warps beside the producer are the couriers.
+// In an all-gather, the three warps beside the producer are the couriers. Otherwise they may write the weight,
+// ahead of the tiles that read it.
 #pragma once
 
 #include "kernels/gemm/epilogue.cuh"
@@ -31,7 +32,8 @@ class HopperGemm {
     ptx::fence_async_proxy();
   }
 
-  WARPFIT_DEVICE void produce(const HopperArguments& arguments) {
+  template <typename Supplier>
+  WARPFIT_DEVICE void produce(const HopperArguments& arguments, const Supplier& supplier) {
     parallel::Arrivals arrivals;
     Pace pace(arguments.pacing);
     bool backwards = true;  // Every other tile starts on the steps that L2 still holds from the last.
@@ -40,6 +42,7 @@ class HopperGemm {
         arrivals.await(arguments.common.exchange, work.row, C.block_rows);
         ptx::fence_async_global();
       }
+      supplier.await(work.column);
       backwards = !backwards;
       for (int i = 0; i < work.steps; ++i) {
         const int step = work.first_step + (backwards ? work.steps - 1 - i : i);
@@ -163,8 +166,16 @@ class HopperGemm {
   Pipeline stages_;
 };
 
-template <Config C>
-WARPFIT_DEVICE void multiply_hopper(const HopperArguments& arguments) {
+/// The interface of what writes the weight while the product runs.
+struct NoSupplier {
+  /// Run by each warp beside the producer, with 40 registers.
+  WARPFIT_DEVICE void work() const {}
+  /// Returns once TMA may read the weight's rows for this tile.
+  WARPFIT_DEVICE void await(int /*first_column*/) const {}
+};
+
+template <Config C, typename Supplier = NoSupplier>
+WARPFIT_DEVICE void multiply_hopper(const HopperArguments& arguments, const Supplier& supplier = {}) {
   constexpr bool short_of_registers = C.warps() > 4;
   HopperGemm<C> block(ptx::shared_base());
   const int warp = tile::warp_index();
@@ -183,9 +194,11 @@ WARPFIT_DEVICE void multiply_hopper(const HopperArguments& arguments) {
   if (warp < 4) {
     if constexpr (short_of_registers) ptx::shrink_registers<40>();
     if (warp == 0) {
-      block.produce(arguments);
+      block.produce(arguments, supplier);
     } else if constexpr (C.collective == Collective::all_gather) {
       parallel::send_shard(arguments.common.exchange);
+    } else {
+      supplier.work();
     }
   } else {
     if constexpr (short_of_registers) ptx::grow_registers<232>();

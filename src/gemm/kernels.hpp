@@ -45,6 +45,10 @@ class Operands {
   Operand place(const Problem& problem, const Matrix& matrix, int rows, bool padded, PackJob& job, void* workspace);
 };
 
+/// For a launch of `hopper_kernel`. `parts` is the workspace beyond the operands'.
+HopperArguments hopper_arguments(const Problem& problem, const runtime::Launch& product, const Operands& operands,
+                                 const runtime::Stream& stream, void* parts);
+
 /// Tiles of the output, a cluster's counting as one.
 inline int64_t tile_count(const Problem& problem, const Config& config) {
   return int64_t{ceil_div(problem.rows, config.block_rows * config.cluster_blocks)} *

@@ -158,6 +158,24 @@ TensorMap map_tiles(const runtime::Stream& stream, const Operands::Operand& oper
                         .swizzle_bytes = swizzle});
 }
 
+Arguments common_arguments(const Problem& problem, const runtime::Launch& product, const Operands& operands,
+                           const runtime::Stream& stream, void* parts) {
+  const int sms = sm_share(problem, stream.device());
+  Arguments arguments{.a = operands.a.tile,
+                      .weight = operands.weight.tile,
+                      .a_scale = problem.a_scale,
+                      .weight_scale = problem.weight_scale,
+                      .out = output_of(problem, problem.rows),
+                      .split_stride = problem.rows * part_row_stride(problem),
+                      .schedule = make_schedule(problem, product, sms),
+                      .exchange = make_exchange(problem, product, sms)};
+  if (product.splits > 1 || problem.fusion.collective == Collective::reduce_scatter) {
+    arguments.out.matrix = {parts, part_row_stride(problem), 1};
+    arguments.out.in_chunks = true;
+  }
+  return arguments;
+}
+
 }  // namespace
 
 const runtime::KernelSource hopper_kernel{
@@ -238,6 +256,21 @@ Operands::Operand Operands::place(const Problem& problem, const Matrix& matrix, 
   return {{job.to, pitch / 2, 1, rows, row_bytes / 2}, false};
 }
 
+HopperArguments hopper_arguments(const Problem& problem, const runtime::Launch& product, const Operands& operands,
+                                 const runtime::Stream& stream, void* parts) {
+  const auto config = product.kernel.config<Config>();
+  const Teamwork teamwork = teamwork_of(problem, product);
+  // TMA takes longer to fill a row with zeros than to load one.
+  const int a_rows = config.a_transposed ? config.block_rows : std::min(config.block_rows, problem.rows);
+  return {.a = map_tiles(stream, operands.a, a_rows, config.step_bytes, 1),
+          .weight = map_tiles(stream, operands.weight, config.block_columns, config.step_bytes, config.cluster_blocks),
+          .common = common_arguments(problem, product, operands, stream, parts),
+          .handover = {static_cast<uint64_t*>(offset_by(parts, Teamwork::flags_offset)),
+                       static_cast<Words<4>*>(offset_by(parts, teamwork.sums_offset))},
+          .pacing = {static_cast<int*>(parts), teamwork.paced_periods},
+          .loaded_bytes = (a_rows + config.block_columns) * config.step_bytes};
+}
+
 void launch(const Problem& problem, const runtime::Plan& plan, runtime::Stream& stream, void* workspace) {
   const runtime::Launch* product = std::ranges::find_if(plan.launches, [](const runtime::Launch& launch) {
     return launch.kernel.source == &hopper_kernel || launch.kernel.source == &portable_kernel;
@@ -249,41 +282,18 @@ void launch(const Problem& problem, const runtime::Plan& plan, runtime::Stream& 
     stream.launch(pack, &operands.packing);
   }
 
-  const int sms = sm_share(problem, stream.device());
-  Arguments arguments{.a = operands.a.tile,
-                      .weight = operands.weight.tile,
-                      .a_scale = problem.a_scale,
-                      .weight_scale = problem.weight_scale,
-                      .out = output_of(problem, problem.rows),
-                      .split_stride = problem.rows * part_row_stride(problem),
-                      .schedule = make_schedule(problem, *product, sms),
-                      .exchange = make_exchange(problem, *product, sms)};
   void* parts = offset_by(workspace, operands.workspace_bytes);
-  if (product->splits > 1 || problem.fusion.collective == Collective::reduce_scatter) {
-    arguments.out.matrix = {parts, part_row_stride(problem), 1};
-    arguments.out.in_chunks = true;
-  }
-
   if (product->kernel.source == &hopper_kernel) {
-    const auto config = product->kernel.config<Config>();
-    const Teamwork teamwork = teamwork_of(problem, *product);
-    // TMA takes longer to fill a row with zeros than to load one.
-    const int a_rows = config.a_transposed ? config.block_rows : std::min(config.block_rows, problem.rows);
-    const HopperArguments mapped{
-        .a = map_tiles(stream, operands.a, a_rows, config.step_bytes, 1),
-        .weight = map_tiles(stream, operands.weight, config.block_columns, config.step_bytes, config.cluster_blocks),
-        .common = arguments,
-        .handover = {static_cast<uint64_t*>(offset_by(parts, Teamwork::flags_offset)),
-                     static_cast<Words<4>*>(offset_by(parts, teamwork.sums_offset))},
-        .pacing = {static_cast<int*>(parts), teamwork.paced_periods},
-        .loaded_bytes = (a_rows + config.block_columns) * config.step_bytes};
-    stream.launch(*product, &mapped);
+    const HopperArguments arguments = hopper_arguments(problem, *product, operands, stream, parts);
+    stream.launch(*product, &arguments);
   } else {
+    const Arguments arguments = common_arguments(problem, *product, operands, stream, parts);
     stream.launch(*product, &arguments);
   }
 
   if (product->splits > 1) {
-    const SumArguments sum{parts, arguments.split_stride, product->splits, output_of(problem, problem.rows), nullptr};
+    const SumArguments sum{parts, problem.rows * part_row_stride(problem), product->splits,
+                           output_of(problem, problem.rows), nullptr};
     stream.launch(sum_launch(problem, problem.rows, Element::float32), &sum);
   }
 }
