@@ -131,3 +131,24 @@ print([kernel["compiled"] for _ in range(2) for kernel in _native.precompile("at
     assert "the cache lacks attention_forward_portable" in failure_without_nvrtc(
         WARPFIT_KERNEL="portable:block_keys=16"
     )
+
+
+@pytest.mark.emulated
+def test_a_plans_kernels_compile_at_the_same_time(tmp_path):
+    machine, started = Machine("emulated", tmp_path), tmp_path / "started"
+    (tmp_path / "c++").write_text(f"""#!/bin/sh
+echo >> {started}
+for wait in $(seq 300); do [ $(wc -l < {started}) -lt 2 ] && sleep 0.1; done
+echo "$(wc -l < {started}) compilers have started" >&2
+exit 1
+""")
+    with_mask = """
+from cache_worker import arguments
+try:
+    _native.prepare("attention", (*arguments()[:-1], (0, 3, 0, (5, 5), (5, 1))), 0)
+except RuntimeError as error:
+    print(error)
+"""
+    error = process.run(with_mask, **machine.environment)[0]
+    assert "could not compile attention_mask_summary" in error
+    assert "2 compilers have started" in error

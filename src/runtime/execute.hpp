@@ -117,7 +117,7 @@ template <Problem P>
         core::reject(P::operation, "the workspace's address must be a multiple of ", workspace_alignment);
       }
     }
-    Stream stream(device, fit, execution.stream);
+    Stream stream(device, fit, execution.stream, planned.launches);
     stream.raise_fault();
     launch(problem, planned, stream, execution.workspace);
     stream.close();
@@ -141,7 +141,7 @@ void prepare(const P& problem, void* stream_handle) {
     Gpu& device = gpu(problem.device.index);
     const Fit& fit = device.current_fit();
     const Plan planned = choose_plan(problem, fit.device);
-    Stream stream(device, fit, stream_handle);
+    Stream stream(device, fit, stream_handle, planned.launches);
     for (const Launch& launch : planned.launches) stream.prepare(launch);
     stream.close();
   });

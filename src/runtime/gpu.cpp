@@ -2,9 +2,11 @@
 
 #include <cstddef>
 #include <functional>
+#include <future>
 #include <new>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/errors.hpp"
 
@@ -72,9 +74,18 @@ CUcontext Gpu::primary_context() {
   });
 }
 
-CUfunction Gpu::function(const Launch& launch, const Fit& fit, std::uint64_t context_id) {
+CUfunction Gpu::function(const Launch& launch, const Fit& fit, std::uint64_t context_id,
+                         std::span<const Launch> planned) {
   Entry& found = entry({launch.kernel, &fit, context_id});
-  CUfunction function = found.function.get([&] { return load(launch.kernel, fit.target); });
+  CUfunction function = found.function.get([&] {
+    std::vector<std::future<void>> compiling;  // Awaited at the end. One that fails will fail again in its own turn.
+    for (const Launch& each : planned) {
+      Entry* other = &entry({each.kernel, &fit, context_id});
+      if (other == &found || other->image.peek() != nullptr) continue;
+      compiling.push_back(std::async([this, other] { image(*other); }));
+    }
+    return load(found);
+  });
   if (launch.shared_bytes > found.shared_bytes.load(std::memory_order_acquire)) {
     const std::scoped_lock lock(writer_);
     const int bytes = max(launch.shared_bytes, found.shared_bytes.load());
@@ -122,17 +133,21 @@ Gpu::Entry& Gpu::entry(const Key& key) {
   return added;
 }
 
+const std::string& Gpu::image(Entry& entry) const {
+  return entry.image.get([&] { return compiler_.image(entry.key.kernel, entry.key.fit->target); });
+}
+
 // Modules are never unloaded: a captured graph may launch them at any later time.
-CUfunction Gpu::load(const Kernel& kernel, const Target& target) const {
-  const std::string name(kernel.source->name);
-  const std::string image = compiler_.image(kernel, target);
+CUfunction Gpu::load(Entry& entry) const {
+  const std::string name(entry.key.kernel.source->name);
+  const std::string& bytes = image(entry);
   CUfunction function = nullptr;
   const CUresult result = driver_.despite_capture([&] {
     CUmodule module = nullptr;
-    const CUresult loaded = driver_.cuModuleLoadData(&module, image.data());
+    const CUresult loaded = driver_.cuModuleLoadData(&module, bytes.data());
     return loaded == CUDA_SUCCESS ? driver_.cuModuleGetFunction(&function, module, name.c_str()) : loaded;
   });
-  driver_.check(result, core::concat("loading ", name, " for ", target.name()));
+  driver_.check(result, core::concat("loading ", name, " for ", entry.key.fit->target.name()));
   return function;
 }
 

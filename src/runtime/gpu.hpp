@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <forward_list>
 #include <mutex>
+#include <span>
+#include <string>
 
 #include "core/lazy.hpp"
 #include "kernels/fault.hpp"
@@ -35,8 +37,9 @@ class Gpu {
   /// The context that the CUDA runtime, and so PyTorch, uses on this GPU.
   CUcontext primary_context();
 
-  /// The launch's kernel in the current context, allowed the shared memory that the launch asks for.
-  CUfunction function(const Launch& launch, const Fit& fit, std::uint64_t context_id);
+  /// The launch's kernel in the current context, allowed the shared memory that the launch asks for. If it has to
+  /// be compiled, so are those of `planned` meanwhile, each on a thread of its own.
+  CUfunction function(const Launch& launch, const Fit& fit, std::uint64_t context_id, std::span<const Launch> planned);
 
   /// Where the current context's kernels report faults. The first call maps it.
   FaultWord* fault_word(std::uint64_t context_id);
@@ -58,7 +61,8 @@ class Gpu {
 
     Key key;
     Entry* next;
-    core::Lazy<CUfunction> function;    // Each has its own lock, so that different kernels compile at the same time.
+    core::Lazy<std::string> image;  // Each has its own lock, so that different kernels compile at the same time.
+    core::Lazy<CUfunction> function;
     std::atomic<int> shared_bytes = 0;  // What the function has been allowed so far.
   };
 
@@ -69,7 +73,8 @@ class Gpu {
   };
 
   Entry& entry(const Key& key);
-  [[nodiscard]] CUfunction load(const Kernel& kernel, const Target& target) const;
+  const std::string& image(Entry& entry) const;
+  [[nodiscard]] CUfunction load(Entry& entry) const;
 
   const Driver& driver_;
   const Compiler& compiler_;

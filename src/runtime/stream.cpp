@@ -38,8 +38,9 @@ CUtensorMapSwizzle swizzle_of(int bytes) {
 }  // namespace
 
 // Delegating completes the object, so the destructor restores the context if the rest throws.
-Stream::Stream(Gpu& gpu, const Fit& fit, void* handle) : Stream(gpu, fit) {
+Stream::Stream(Gpu& gpu, const Fit& fit, void* handle, std::span<const Launch> planned) : Stream(gpu, fit) {
   const Driver& driver = gpu.driver();
+  planned_ = planned;
   handle_ = static_cast<CUstream>(handle);
   CUcontext context = nullptr;
   driver.check(driver.cuCtxGetCurrent(&context), "reading the current context");
@@ -89,13 +90,13 @@ const DeviceInfo& Stream::device() const { return fit_.device; }
 
 void Stream::prepare(const Launch& launch) {
   check_limits(launch, fit_.device);
-  gpu_.function(launch, fit_, context_id_);
+  gpu_.function(launch, fit_, context_id_, planned_);
   gpu_.fault_word(context_id_);
 }
 
 void Stream::launch(const Launch& launch, const void* arguments) {
   check_limits(launch, fit_.device);
-  CUfunction function = gpu_.function(launch, fit_, context_id_);
+  CUfunction function = gpu_.function(launch, fit_, context_id_, planned_);
   void* parameter = const_cast<void*>(arguments);  // NOLINT(cppcoreguidelines-pro-type-const-cast): it is only read.
   CUlaunchAttribute early_start{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   early_start.value.programmaticStreamSerializationAllowed = 1;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "kernels/base.hpp"
 #include "kernels/fault.hpp"
@@ -31,8 +32,9 @@ struct Fit;
 /// While one exists, the stream's own context is current on this thread.
 class Stream {
  public:
-  /// `handle` is a CUstream. Throws an Error if it belongs to another device.
-  Stream(Gpu& gpu, const Fit& fit, void* handle);
+  /// `handle` is a CUstream. Throws an Error if it belongs to another device. The kernels of `planned`, which must
+  /// outlive this, are compiled all at once when the first is needed.
+  Stream(Gpu& gpu, const Fit& fit, void* handle, std::span<const Launch> planned = {});
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   ~Stream();
@@ -70,6 +72,7 @@ class Stream {
 
   Gpu& gpu_;
   const Fit& fit_;
+  std::span<const Launch> planned_;
   CUstream_st* handle_ = nullptr;
   std::uint64_t context_id_ = 0;
   bool pushed_ = false;
