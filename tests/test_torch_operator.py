@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import warpfit
 from support.accuracy import assert_attention, check_attention
 from support.inputs import Inputs
-from warpfit import _native
+from warpfit import _native, _tensors
 
 pytestmark = pytest.mark.targets("cpu", "gpu")
 
@@ -248,3 +248,18 @@ def test_explain_refuses_what_is_not_an_operation():
         warpfit.explain(torch.relu, torch.ones(1))
     with pytest.raises(TypeError, match="function is of type str"):
         warpfit.explain("attention")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("shape", [(7,), (2, 1, 3, 8), (2, 0, 3)])
+def test_quickly_made_outputs_are_like_any_other_tensor(shape, inference):
+    like = torch.zeros(1, device=f"cuda:{torch.cuda.device_count() - 1}")
+    with torch.inference_mode(inference):
+        made, usual = _tensors.empty(like, shape, torch.bfloat16), like.new_empty(shape, dtype=torch.bfloat16)
+    for trait in ("shape", "dtype", "device", "requires_grad"):
+        assert getattr(made, trait) == getattr(usual, trait)
+    assert (made.stride(), made.is_inference()) == (usual.stride(), usual.is_inference())
+    assert made.untyped_storage().resizable()
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        _tensors.empty(like, (2**50,), torch.bool)

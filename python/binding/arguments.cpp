@@ -35,6 +35,12 @@ int to_int(PyObject* object) {
   return static_cast<int>(value);
 }
 
+double to_real(PyObject* object) {
+  const double value = PyFloat_AsDouble(object);
+  if (value == -1.0 && PyErr_Occurred() != nullptr) throw PythonError();
+  return value;
+}
+
 void* to_address(PyObject* object) {
   void* address = PyLong_AsVoidPtr(object);
   if (address == nullptr && PyErr_Occurred() != nullptr) throw PythonError();
@@ -54,9 +60,10 @@ std::string to_path_text(PyObject* object) {
   return PyBytes_AsString(own(bytes).get());
 }
 
-Tensor to_tensor(PyObject* view, std::string_view name) {
+namespace {
+
+Tensor read_view(PyObject* view, std::string_view name) {
   constexpr auto invalid = Error::Kind::invalid_argument;
-  if (is_exchanged(view)) return read_exchanged(view, name);
   if (size_of(view, name) != 5) core::fail(invalid, name, " must be (address, type, device, shape, strides)");
   const int type = to_int(PyTuple_GetItem(view, 1));
   const int device = to_int(PyTuple_GetItem(view, 2));
@@ -79,27 +86,14 @@ Tensor to_tensor(PyObject* view, std::string_view name) {
   return tensor;
 }
 
-std::optional<Tensor> Arguments::optional_tensor(std::string_view name) {
-  PyObject* view = next();
-  if (view == Py_None) return std::nullopt;
-  return placed(view, name);
+}  // namespace
+
+Tensor to_tensor(PyObject* view, std::string_view name) {
+  return is_exchanged(view) ? read_exchanged(view, name) : read_view(view, name);
 }
 
-std::optional<std::int64_t> Arguments::optional_integer() {
-  PyObject* number = next();
-  if (number == Py_None) return std::nullopt;
-  return to_integer(number);
-}
-
-std::optional<double> Arguments::optional_real() {
-  PyObject* number = next();
-  if (number == Py_None) return std::nullopt;
-  const double value = PyFloat_AsDouble(number);
-  if (value == -1.0 && PyErr_Occurred() != nullptr) throw PythonError();
-  return value;
-}
-
-bool Arguments::has_more() const { return position_ != size_of(tuple_, "arguments"); }
+Arguments::Arguments(PyObject* tuple, std::optional<Device> device)
+    : tuple_(tuple), size_(size_of(tuple, "arguments")), device_(device) {}
 
 void Arguments::finish() const {
   if (has_more()) core::fail(Error::Kind::invalid_argument, "too many arguments");

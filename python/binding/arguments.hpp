@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "core/errors.hpp"
 #include "warpfit/tensor.hpp"
@@ -16,6 +17,7 @@ namespace warpfit::python {
 /// An integer too large for 64 bits becomes the nearest that fits.
 std::int64_t to_integer(PyObject* object);
 int to_int(PyObject* object);
+double to_real(PyObject* object);
 void* to_address(PyObject* object);
 /// Lives as long as the object.
 std::string_view to_string(PyObject* object);
@@ -28,12 +30,14 @@ Tensor to_tensor(PyObject* view, std::string_view name);
 class Arguments {
  public:
   /// A `device` replaces that of every tensor.
-  Arguments(PyObject* tuple, std::optional<Device> device) : tuple_(tuple), device_(device) {}
+  Arguments(PyObject* tuple, std::optional<Device> device);
 
   Tensor tensor(std::string_view name) { return placed(next(), name); }
-  std::optional<Tensor> optional_tensor(std::string_view name);
-  std::optional<std::int64_t> optional_integer();
-  std::optional<double> optional_real();
+  std::optional<Tensor> optional_tensor(std::string_view name) {
+    return unless_none([&](PyObject* view) { return placed(view, name); });
+  }
+  std::optional<std::int64_t> optional_integer() { return unless_none(to_integer); }
+  std::optional<double> optional_real() { return unless_none(to_real); }
 
   /// One of the enumerators from the first to `last`.
   template <typename Enum>
@@ -45,16 +49,25 @@ class Arguments {
     return static_cast<Enum>(code);
   }
 
-  [[nodiscard]] bool has_more() const;
+  [[nodiscard]] bool has_more() const { return position_ != size_; }
 
   /// Throws an Error if some have not been read.
   void finish() const;
 
  private:
   PyObject* next();
+
+  template <typename Convert>
+  std::optional<std::invoke_result_t<Convert, PyObject*>> unless_none(Convert convert) {
+    PyObject* object = next();
+    if (object == Py_None) return std::nullopt;
+    return convert(object);
+  }
+
   [[nodiscard]] Tensor placed(PyObject* view, std::string_view name) const;
 
   PyObject* tuple_;
+  Py_ssize_t size_;
   Py_ssize_t position_ = 0;
   std::optional<Device> device_;
 };

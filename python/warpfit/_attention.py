@@ -10,6 +10,7 @@ from torch import Tensor
 from warpfit import _native
 from warpfit._checks import check_flag, check_number, wrong_type
 from warpfit._operator import GradientOperator, Operator, Options, Tensors
+from warpfit._tensors import empty
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -47,11 +48,11 @@ class _Forward(Operator):
                 f"it must have 4 dimensions (batch, {order}, head size)"
             )
         batch, second, third, _ = q_shape
-        out = new_output(q, batch, second, third, v_shape[3])
+        out = new_output(q, (batch, second, third, v_shape[3]))
         if not return_lse:
             return out, None
         rows = (batch, second, third) if layout == _LAYOUTS["bhsd"] else (batch, third, second)
-        return out, q.new_empty(*rows, dtype=torch.float32)
+        return out, empty(q, rows, torch.float32)
 
     def arguments(self, inputs: Tensors, options: Options, outputs: Tensors) -> "_native.Arguments":
         q, k, v, alibi_slopes, sinks, mask, seed, q_descale, k_descale, v_descale = inputs
@@ -90,7 +91,7 @@ class _Backward(GradientOperator):
     output_count = 5
 
     def allocate(self, inputs: Any, options: Options) -> Tensors:
-        gradients = [tensor.new_empty(tensor.shape) for tensor in inputs[1:4]]
+        gradients: list[Tensor | None] = [empty(tensor, (*tensor.shape,), tensor.dtype) for tensor in inputs[1:4]]
         for name, tensor, wanted in zip(("sinks", "mask"), inputs[8:], options, strict=False):
             if wanted and tensor is None:
                 raise ValueError(f"warpfit.attention_backward: {name}_grad is True, so {name} must be given")
@@ -107,8 +108,9 @@ _FORWARD = _Forward()
 _BACKWARD = _Backward()
 
 
-def new_output(q: Tensor, *shape: int) -> Tensor:
-    return q.new_empty(*shape, dtype=torch.bfloat16) if q.dtype is torch.float8_e4m3fn else q.new_empty(*shape)
+def new_output(q: Tensor, shape: tuple[int, ...]) -> Tensor:
+    dtype = q.dtype
+    return empty(q, shape, torch.bfloat16 if dtype is torch.float8_e4m3fn else dtype)
 
 
 def exact_outputs(forward: Operator, inputs: Any, options: Options, outputs: Any) -> Any:
@@ -234,7 +236,9 @@ def attention(
     """
     if q is None or k is None or v is None:
         raise wrong_type("attention", "q" if q is None else "k" if k is None else "v", None, "a torch.Tensor")
-    dropout, seed = dropout_arguments("attention", dropout, dropout_seed, q)
+    seed = dropout_seed
+    if type(dropout) is not float or dropout != 0.0:
+        dropout, seed = dropout_arguments("attention", dropout, seed, q)
     options = (
         return_lse is not False and check_flag("attention", "return_lse", return_lse),
         deterministic is not False and check_flag("attention", "deterministic", deterministic),

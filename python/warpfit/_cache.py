@@ -9,6 +9,7 @@ from warpfit import _native
 from warpfit._attention import SCORING_SCHEMA, layout_code, scoring_options
 from warpfit._checks import check_flag, wrong_type
 from warpfit._operator import Operator, Options, Tensors
+from warpfit._tensors import empty
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -33,11 +34,11 @@ class _WithCache(Operator):
             if tensor.ndim != 4:
                 raise ValueError(f"warpfit.{_NAME}: {name} has shape {tuple(tensor.shape)}; it must have 4 dimensions")
         batch, second, third, _ = q.shape
-        out = q.new_empty(batch, second, third, v_cache.shape[3])
+        out = empty(q, (batch, second, third, v_cache.shape[3]), q.dtype)
         if not return_lse:
             return out, None
         rows = (batch, second, third) if layout == layout_code(_NAME, "bhsd") else (batch, third, second)
-        return out, q.new_empty(*rows, dtype=torch.float32)
+        return out, empty(q, rows, torch.float32)
 
     def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
         return *inputs[:4], *outputs, *inputs[4:11], *options[2:], *inputs[11:], options[1]

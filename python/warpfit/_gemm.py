@@ -52,7 +52,7 @@ class _Gemm(Operator):
     def allocate(self, inputs: Any, options: Options) -> Tensors:
         a, weight = inputs[:2]
         dtype = result_type("gemm", a, weight, options[0])
-        return (a.new_empty(a.shape[0], weight.shape[0], dtype=dtype),)
+        return (_tensors.empty(a, (a.shape[0], weight.shape[0]), dtype),)
 
     def arguments(self, inputs: Any, options: Options, outputs: Any) -> Any:
         return product_tensors(inputs, outputs[0])

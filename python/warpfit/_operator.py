@@ -293,10 +293,9 @@ def _behaving_as(profile: str | None) -> contextlib.AbstractContextManager[None]
 
 
 def _wants_gradient(inputs: Tensors) -> bool:
-    if is_grad_enabled():
-        for tensor in inputs:  # A loop takes a third of the time of `any`.
-            if tensor is not None and tensor.requires_grad:
-                return True
+    for tensor in inputs:  # A loop takes a third of the time of `any`.
+        if tensor is not None and tensor.requires_grad:
+            return is_grad_enabled()
     return False
 
 
@@ -326,6 +325,6 @@ def _may_skip_dispatcher(inputs: Tensors) -> bool:
 
 def _allocate_workspace(like: Tensor, size: int) -> Tensor:
     """Memory from PyTorch's allocator, which is ordered with the current stream and safe in a CUDA graph."""
-    workspace = like.new_empty(size + _WORKSPACE_ALIGNMENT, dtype=torch.bool)
+    workspace = _tensors.empty(like, (size + _WORKSPACE_ALIGNMENT,), torch.bool)
     gap = -workspace.data_ptr() % _WORKSPACE_ALIGNMENT
     return workspace[gap:] if gap else workspace

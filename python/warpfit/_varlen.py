@@ -20,6 +20,7 @@ from warpfit._attention import (
 )
 from warpfit._checks import check_flag, wrong_type
 from warpfit._operator import GradientOperator, Operator, Options, Tensors
+from warpfit._tensors import empty
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -64,8 +65,8 @@ class _Forward(Operator):
                 )
         q, _, v = inputs[:3]
         tokens, heads, _ = q.shape
-        lse = q.new_empty(heads, tokens, dtype=torch.float32) if options[0] else None
-        return new_output(q, tokens, heads, v.shape[2]), lse
+        lse = empty(q, (heads, tokens), torch.float32) if options[0] else None
+        return new_output(q, (tokens, heads, v.shape[2])), lse
 
     def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
         shared = _shared_arguments(inputs, options[:-1])
@@ -95,7 +96,7 @@ class _Backward(GradientOperator):
     def allocate(self, inputs: Any, options: Options) -> Tensors:
         sinks = inputs[-1]
         of_sinks = sinks.new_empty(sinks.shape, dtype=torch.float32) if options[0] else None
-        return *(tensor.new_empty(tensor.shape) for tensor in inputs[1:4]), of_sinks
+        return *(empty(tensor, (*tensor.shape,), tensor.dtype) for tensor in inputs[1:4]), of_sinks
 
     def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
         tensors = *inputs[:6], *outputs[:3], inputs[6], outputs[3], None

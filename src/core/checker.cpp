@@ -68,7 +68,7 @@ void Checker::require_view(const Argument& argument, std::initializer_list<DataT
   }
   if (is_empty(tensor)) return;
   const int alignment = bytes_of(tensor.type);
-  if (reinterpret_cast<std::uintptr_t>(tensor.data) % alignment != 0) {
+  if ((reinterpret_cast<std::uintptr_t>(tensor.data) & (alignment - 1U)) != 0) {
     reject("the address of ", name, " must be a multiple of ", alignment, " bytes, the size of a ", tensor.type);
   }
   if (tensor.data == nullptr && without_data_.empty()) without_data_ = name;

@@ -10,6 +10,7 @@ from warpfit import _native
 from warpfit._checks import wrong_type
 from warpfit._gemm import gemm
 from warpfit._operator import Operator, Options, Tensors
+from warpfit._tensors import empty
 from warpfit.aqlm._sorting import is_current
 
 
@@ -80,7 +81,7 @@ class _Linear(Operator):
         input, codes, codebooks = inputs[:3]
         if input.ndim == 0:
             raise ValueError("warpfit.aqlm.linear: input has no dimensions; it must be (..., in features)")
-        return (input.new_empty(*input.shape[:-1], _features(self.name, codes, codebooks)[0]),)
+        return (empty(input, (*input.shape[:-1], _features(self.name, codes, codebooks)[0]), input.dtype),)
 
     def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
         input, codes, codebooks, scales, bias, sorted_codes = inputs
