@@ -132,6 +132,15 @@ def test_each_operand_may_have_any_strides(target, view):
 
 
 @ONE_OF_EACH
+def test_leading_dimensions_count_as_rows(target):
+    layer = aqlm.random_layer("2x8", 128, 24, HALF, target.device)
+    x = aqlm.random_input(12, layer).view(3, 4, 128)
+    for view in (x[:1, :3], x[:1, :3].transpose(0, 1), x[:, -1:], x[:, :0], x[0, 0], x[None, :, :1]):
+        assert aqlm.check_linear(view, layer).shape == (*view.shape[:-1], 24)
+    aqlm.check_linear(x, layer)
+
+
+@ONE_OF_EACH
 def test_offsets_past_2_to_the_31(target, vast_memory):
     layer = aqlm.random_layer("2x8", 128, 17, HALF, target.device)
     layer["codes"] = spread(vast_memory.view(torch.int8), layer["codes"], 0, 1)

@@ -13,6 +13,7 @@ import warpfit
 from support.gradients import check_gradients, differentiate, normal_like
 from support.inputs import Inputs
 from warpfit import _native
+from warpfit._operator import Operator
 
 pytestmark = [pytest.mark.targets("cpu", "gpu"), pytest.mark.filterwarnings("ignore:There is a performance drop")]
 
@@ -33,6 +34,7 @@ def calls(monkeypatch):
         return run(operation, arguments, *rest)
 
     monkeypatch.setattr(_native, "run", recording_run)
+    monkeypatch.setattr(Operator, "may_skip_fill", False)
     return seen
 
 

@@ -1,5 +1,6 @@
 """`warpfit.attention` as a PyTorch operator: compilers, graphs, streams and transforms."""
 
+import functools
 import threading
 
 import pytest
@@ -10,9 +11,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import warpfit
+from support import aqlm
 from support.accuracy import assert_attention, check_attention
 from support.inputs import Inputs
-from warpfit import _native, _tensors
+from warpfit import _native, _operator, _tensors
 
 pytestmark = pytest.mark.targets("cpu", "gpu")
 
@@ -29,13 +31,13 @@ def _fresh_compiler():
 @pytest.fixture
 def profiles_run(monkeypatch):
     """The profile that was in force at each call of the library."""
-    profiles, run = [], _native.run
+    profiles, run = [], _operator.Operator.run
 
     def recording_run(*args):
         profiles.append(_native.current_profile())
         return run(*args)
 
-    monkeypatch.setattr(_native, "run", recording_run)
+    monkeypatch.setattr(_operator.Operator, "run", recording_run)
     return profiles
 
 
@@ -263,3 +265,35 @@ def test_quickly_made_outputs_are_like_any_other_tensor(shape, inference):
     assert made.untyped_storage().resizable()
     with pytest.raises(torch.cuda.OutOfMemoryError):
         _tensors.empty(like, (2**50,), torch.bool)
+
+
+def _calls_made_in_one_step(device):
+    def normal(*shape, dtype=torch.float16):
+        return torch.randn(shape, device=device).to(dtype)
+
+    def indices(*values):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    q, k, v = normal(2, 3, 4, 64), normal(2, 5, 2, 64), normal(2, 5, 2, 32)
+    yield lambda: warpfit.attention(q, k, v)
+    yield lambda: warpfit.attention(q[:, :0], k, v)
+    yield lambda: warpfit.attention(*(x.to(torch.float8_e4m3fn).transpose(1, 2) for x in (q, k, k)), layout="bhsd")
+    yield lambda: warpfit.attention_varlen(q[0], k[0], v[0], indices(0, 3), indices(0, 5), 3, 5)
+    yield lambda: warpfit.attention_with_cache(q, k, v, indices(5, 4))
+    layer, x = aqlm.random_layer((2, 8, 8, 2), 64, 24, torch.float16, device), normal(1, 3, 64)
+    yield lambda: warpfit.aqlm.linear(x, **layer)
+    if device != "cpu":
+        for dtype in (torch.float16, torch.int8):
+            yield functools.partial(warpfit.gemm, normal(3, 64, dtype=dtype), normal(24, 64, dtype=dtype))
+
+
+@pytest.mark.skipif(not _tensors.passed_as_they_are, reason="this PyTorch lacks DLPack's exchange table")
+def test_outputs_made_in_one_step_are_those_of_allocate_and_fill(target, monkeypatch):
+    for call in _calls_made_in_one_step(target.device):
+        with monkeypatch.context() as patch:
+            patch.setattr(_operator.Operator, "fill", None)
+            found = call()
+        with monkeypatch.context() as patch:
+            patch.setattr(_operator.Operator, "may_skip_fill", False)
+            expected = call()
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)

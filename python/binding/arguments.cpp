@@ -4,8 +4,9 @@
 #include <limits>
 #include <utility>
 
+#include "core/checker.hpp"
 #include "exchange.hpp"
-#include "object.hpp"
+#include "pytorch.hpp"
 
 namespace warpfit::python {
 namespace {
@@ -104,9 +105,28 @@ PyObject* Arguments::next() {
   return PyTuple_GetItem(tuple_, position_++);
 }
 
+PyObject* Arguments::make_output(const Tensor& wanted) {
+  output_ = new_tensor(PyTuple_GetItem(tuple_, 0), wanted);
+  return output_.get();
+}
+
 Tensor Arguments::placed(PyObject* view, std::string_view name) const {
   Tensor tensor = to_tensor(view, name);
   if (device_) tensor.device = *device_;
+  return tensor;
+}
+
+Tensor with_last_size(Tensor tensor, std::int64_t size) {
+  if (tensor.rank > 0) tensor.shape.at(tensor.rank - 1) = size;
+  return tensor;
+}
+
+Tensor with_last_size(const Tensor& tensor, const Tensor& other) {
+  return with_last_size(tensor, other.rank > 0 ? other.shape.at(other.rank - 1) : 0);
+}
+
+Tensor widened(Tensor tensor) {
+  if (core::bytes_of(tensor.type) == 1) tensor.type = DataType::bfloat16;
   return tensor;
 }
 

@@ -8,8 +8,10 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "core/errors.hpp"
+#include "object.hpp"
 #include "warpfit/tensor.hpp"
 
 namespace warpfit::python {
@@ -36,6 +38,13 @@ class Arguments {
   std::optional<Tensor> optional_tensor(std::string_view name) {
     return unless_none([&](PyObject* view) { return placed(view, name); });
   }
+  /// The tensor given; or in place of an ellipsis, a new one with the shape, type and device of `wanted()`. The inputs
+  /// are not yet checked, so `wanted` must bear with any rank.
+  template <typename Wanted>
+  Tensor output(std::string_view name, const Wanted& wanted) {
+    PyObject* given = next();
+    return placed(given == Py_Ellipsis ? make_output(wanted()) : given, name);
+  }
   std::optional<std::int64_t> optional_integer() { return unless_none(to_integer); }
   std::optional<double> optional_real() { return unless_none(to_real); }
 
@@ -54,8 +63,12 @@ class Arguments {
   /// Throws an Error if some have not been read.
   void finish() const;
 
+  /// What `output` has made, or None.
+  Object take_output() { return output_ ? std::move(output_) : none(); }
+
  private:
   PyObject* next();
+  PyObject* make_output(const Tensor& wanted);
 
   template <typename Convert>
   std::optional<std::invoke_result_t<Convert, PyObject*>> unless_none(Convert convert) {
@@ -70,6 +83,14 @@ class Arguments {
   Py_ssize_t size_;
   Py_ssize_t position_ = 0;
   std::optional<Device> device_;
+  Object output_;
 };
+
+/// The shape of an output that differs from an input in its last size alone.
+Tensor with_last_size(Tensor tensor, std::int64_t size);
+/// The same, with the size taken from the end of another's shape.
+Tensor with_last_size(const Tensor& tensor, const Tensor& other);
+/// With bfloat16 for a type of 8 bits.
+Tensor widened(Tensor tensor);
 
 }  // namespace warpfit::python

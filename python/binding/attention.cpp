@@ -16,11 +16,11 @@ AttentionOptions read_attention_options(Arguments& arguments) {
 namespace {
 
 AttentionTensors read_tensors(Arguments& arguments) {
-  return {.q = arguments.tensor("q"),
-          .k = arguments.tensor("k"),
-          .v = arguments.tensor("v"),
-          .out = arguments.tensor("out"),
-          .lse = arguments.optional_tensor("lse")};
+  const Tensor q = arguments.tensor("q");
+  const Tensor k = arguments.tensor("k");
+  const Tensor v = arguments.tensor("v");
+  const auto out = [&] { return widened(with_last_size(q, v)); };
+  return {.q = q, .k = k, .v = v, .out = arguments.output("out", out), .lse = arguments.optional_tensor("lse")};
 }
 
 AttentionBackwardTensors read_backward_tensors(Arguments& arguments) {

@@ -3,11 +3,15 @@
 namespace warpfit::python {
 
 AnyProblem read_attention_with_cache(Arguments& arguments) {
-  const AttentionWithCacheTensors tensors{.q = arguments.tensor("q"),
-                                          .k_cache = arguments.tensor("k_cache"),
-                                          .v_cache = arguments.tensor("v_cache"),
+  const Tensor q = arguments.tensor("q");
+  const Tensor k_cache = arguments.tensor("k_cache");
+  const Tensor v_cache = arguments.tensor("v_cache");
+  const auto out = [&] { return with_last_size(q, v_cache); };
+  const AttentionWithCacheTensors tensors{.q = q,
+                                          .k_cache = k_cache,
+                                          .v_cache = v_cache,
                                           .lengths = arguments.tensor("lengths"),
-                                          .out = arguments.tensor("out"),
+                                          .out = arguments.output("out", out),
                                           .lse = arguments.optional_tensor("lse"),
                                           .k = arguments.optional_tensor("k"),
                                           .v = arguments.optional_tensor("v"),

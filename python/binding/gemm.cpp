@@ -7,9 +7,11 @@ namespace warpfit::python {
 namespace {
 
 GemmTensors read_tensors(Arguments& arguments) {
-  return {.a = arguments.tensor("a"),
-          .weight = arguments.tensor("weight"),
-          .out = arguments.tensor("out"),
+  const Tensor a = arguments.tensor("a");
+  const Tensor weight = arguments.tensor("weight");
+  return {.a = a,
+          .weight = weight,
+          .out = arguments.output("out", [&] { return widened(with_last_size(a, weight.shape[0])); }),
           .bias = arguments.optional_tensor("bias"),
           .a_scale = arguments.optional_tensor("a_scale"),
           .weight_scale = arguments.optional_tensor("weight_scale")};

@@ -15,6 +15,7 @@
 #include "exchange.hpp"
 #include "object.hpp"
 #include "operations.hpp"
+#include "pytorch.hpp"
 #include "reports.hpp"
 #include "runtime/execute.hpp"
 #include "runtime/peer_memory.hpp"
@@ -30,33 +31,51 @@ constexpr Device some_gpu = Device::cuda(0);
 
 // Reads the problem, and hands it to `act` with its own type.
 template <typename Act>
-Object with_problem(PyObject* name, PyObject* tuple, std::optional<Device> device, const Act& act) {
+Object with_problem(PyObject* name, Arguments& arguments, const Act& act) {
   const std::string_view wanted = to_string(name);
   for (const Operation& operation : operations) {
     if (operation.name != wanted) continue;
-    return core::naming_errors(operation.name, [&] {
-      Arguments arguments(tuple, device);
-      return std::visit(act, operation.read(arguments));
-    });
+    return core::naming_errors(operation.name, [&] { return std::visit(act, operation.read(arguments)); });
   }
   core::fail(Error::Kind::invalid_argument, "unknown operation \"", wanted, "\"");
+}
+
+template <typename Act>
+Object with_problem(PyObject* name, PyObject* tuple, std::optional<Device> device, const Act& act) {
+  Arguments arguments(tuple, device);
+  return with_problem(name, arguments, act);
+}
+
+void add_workspace(Execution& execution, PyObject* workspace, Device device) {
+  const Tensor scratch = to_tensor(workspace, "workspace");
+  const std::int64_t length = scratch.shape[0];
+  if (scratch.device != device || scratch.rank != 1 || length < 0 || (length > 1 && scratch.strides[0] != 1)) {
+    core::fail(Error::Kind::invalid_argument, "workspace must be a vector without gaps on ", device);
+  }
+  execution.workspace = scratch.data;
+  execution.workspace_bytes = static_cast<std::size_t>(length) * static_cast<std::size_t>(core::bytes_of(scratch.type));
 }
 
 Object run(PyObject* name, PyObject* tuple, PyObject* stream, PyObject* workspace, PyObject* cpu_threads) {
   return with_problem(name, tuple, std::nullopt, [&](const auto& problem) {
     Execution execution{.stream = to_address(stream), .cpu_threads = to_int(cpu_threads)};
-    if (workspace != Py_None) {
-      const Tensor scratch = to_tensor(workspace, "workspace");
-      const std::int64_t length = scratch.shape[0];
-      if (scratch.device != problem.device || scratch.rank != 1 || length < 0 ||
-          (length > 1 && scratch.strides[0] != 1)) {
-        core::fail(Error::Kind::invalid_argument, "workspace must be a vector without gaps on ", problem.device);
-      }
-      execution.workspace = scratch.data;
-      execution.workspace_bytes =
-          static_cast<std::size_t>(length) * static_cast<std::size_t>(core::bytes_of(scratch.type));
-    }
+    if (workspace != Py_None) add_workspace(execution, workspace, problem.device);
     return to_python(without_gil([&] { return runtime::try_run(problem, execution); }));
+  });
+}
+
+Object call(PyObject* name, PyObject* tuple, PyObject* allocate_workspace) {
+  Arguments arguments(tuple, std::nullopt);
+  return with_problem(name, arguments, [&](const auto& problem) {
+    Execution execution = current_execution(problem.device);
+    if (const std::size_t bytes = without_gil([&] { return runtime::try_run(problem, execution); })) {
+      PyObject* like = PyTuple_GetItem(tuple, 0);
+      const Object workspace =
+          own(PyObject_CallFunctionObjArgs(allocate_workspace, like, to_python(bytes).get(), nullptr));
+      add_workspace(execution, workspace.get(), problem.device);
+      without_gil([&] { runtime::run(problem, execution); });
+    }
+    return arguments.take_output();
   });
 }
 
@@ -271,6 +290,7 @@ PyMethodDef method(const char* name) {
 PyObject* define_module() {
   static std::array methods{
       method<run>("run"),
+      method<call>("call"),
       method<prepare>("prepare"),
       method<explain>("explain"),
       method<build_for<&runtime::Compiler::precompile>>("precompile"),
@@ -292,6 +312,7 @@ PyObject* define_module() {
       method<cache_status>("cache_status"),
       method<set_nvrtc_finder>("set_nvrtc_finder"),
       method<accept_tensors>("accept_tensors"),
+      method<use_pytorch>("use_pytorch"),
       method<attach_platform>("attach_platform"),
       method<allocate_peer_memory>("allocate_peer_memory"),
       method<release_peer_memory<runtime::free_peer_memory>>("free_peer_memory"),

@@ -54,6 +54,9 @@ class _Forward(Operator):
         rows = (batch, second, third) if layout == _LAYOUTS["bhsd"] else (batch, third, second)
         return out, empty(q, rows, torch.float32)
 
+    def has_usual_output(self, inputs: Any, options: Options) -> bool:
+        return not options[0]
+
     def arguments(self, inputs: Tensors, options: Options, outputs: Tensors) -> "_native.Arguments":
         q, k, v, alibi_slopes, sinks, mask, seed, q_descale, k_descale, v_descale = inputs
         _, deterministic, layout, causal, left, right, scale, softcap, dropout, precision = options

@@ -40,11 +40,14 @@ class _WithCache(Operator):
         rows = (batch, second, third) if layout == layout_code(_NAME, "bhsd") else (batch, third, second)
         return out, empty(q, rows, torch.float32)
 
+    def has_usual_output(self, inputs: Any, options: Options) -> bool:
+        return not options[0]
+
     def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
         return *inputs[:4], *outputs, *inputs[4:11], *options[2:], *inputs[11:], options[1]
 
-    def _run(self, inputs: Any, options: Options) -> Tensors:
-        outputs = super()._run(inputs, options)
+    def run(self, inputs: Any, options: Options) -> Any:
+        outputs = super().run(inputs, options)
         if inputs[4] is not None:  # So that autograd notices if it has saved the cache.
             for cache in inputs[1:3]:
                 if not cache.is_inference():

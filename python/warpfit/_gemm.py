@@ -54,6 +54,9 @@ class _Gemm(Operator):
         dtype = result_type("gemm", a, weight, options[0])
         return (_tensors.empty(a, (a.shape[0], weight.shape[0]), dtype),)
 
+    def has_usual_output(self, inputs: Any, options: Options) -> bool:
+        return options[0] is None and not inputs[0].is_cpu
+
     def arguments(self, inputs: Any, options: Options, outputs: Any) -> Any:
         return product_tensors(inputs, outputs[0])
 

@@ -8,7 +8,7 @@ Importing opens neither the driver nor NVRTC.
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypedDict
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 # (address, type, device, shape, strides). The type is a value of _tensors.TYPE_CODES. The device is a
 # CUDA index, or -1 for the CPU. Shape and strides are tuples (torch.Size is one), and strides count elements. Only
@@ -114,6 +114,12 @@ def run(
     one-dimensional view without gaps, of any type, on the tensors' device.
     """
 
+def call(operation: Operation, arguments: Arguments, allocate_workspace: Callable[[Tensor, int], Tensor], /) -> Tensor:
+    """`run` on PyTorch's current stream or threads, making the output that is given as `...`, and return that.
+
+    The first argument must be a tensor. `allocate_workspace` gets it and a number of bytes, if a workspace is needed.
+    """
+
 def prepare(operation: Operation, arguments: Arguments, stream: int, /) -> None:
     """Compile and load the kernels that `run` would launch."""
 
@@ -180,6 +186,17 @@ def set_nvrtc_finder(finder: Callable[[], Sequence[str]], /) -> None:
 
 def accept_tensors(tensor_type: type, /) -> bool:
     """Take objects of this type wherever a View goes. False if it lacks DLPack's C exchange table."""
+
+def use_pytorch(
+    empty: Callable[[Tensor, tuple[int, ...], dtype], Tensor],
+    empty_on_current_gpu: Callable[[tuple[int, ...], tuple[int, ...], dtype], Tensor] | None,
+    types: tuple[dtype, ...],
+    current_gpu: Callable[[], int] | None,
+    current_stream: Callable[[int], int] | None,
+    cpu_threads: Callable[[], int],
+    /,
+) -> None:
+    """Give `call` what it needs of PyTorch. The types are in the order of their codes; a CPU build gives None."""
 
 def attach_platform(path: str, /) -> list[int]:
     """Use a library that exports the driver's and NVRTC's entry points, beside the system's own.

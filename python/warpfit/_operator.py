@@ -58,6 +58,8 @@ class Operator:
     differentiable: Sequence[str] = ()
     #: The inputs that torch.autocast converts.
     autocast: Sequence[str] = ()
+    #: False while `fill` is replaced by something that must see every call.
+    may_skip_fill = True
 
     def allocate(self, inputs: Tensors, options: Options) -> Tensors:
         """Makes the outputs, with None for one that was not asked for. Shapes may be symbolic."""
@@ -66,6 +68,13 @@ class Operator:
     def arguments(self, inputs: Tensors, options: Options, outputs: Tensors) -> "_native.Arguments":
         """Arranges a call in the order in which the library reads it."""
         raise NotImplementedError
+
+    def has_usual_output(self, inputs: Any, options: Options) -> bool:
+        """Whether only the first output is asked for, and the library would make it as `allocate` does.
+
+        The call then takes neither `allocate` nor `fill`, whose Python is a tenth of a tiny call's time.
+        """
+        return False
 
     def fill(self, inputs: Any, options: Options, outputs: Tensors) -> None:
         """Writes the outputs, unseen by autograd and the dispatcher."""
@@ -99,6 +108,7 @@ class Operator:
 
     def __init__(self) -> None:
         self._names = [name.rstrip("?!") for name in self.inputs]
+        self._blanks: Any = (..., None)[: self.output_count]
         parameters = [_parameter(index, name) for index, name in enumerate(self.inputs)]
         if self.options:
             parameters.append(self.options)
@@ -116,13 +126,15 @@ class Operator:
 
     def call(self, inputs: Tensors, options: Options) -> Any:
         """Returns the outputs, always as a sequence. Those that were not asked for may be None or empty."""
+        if is_plain_call(inputs):
+            return self.run(inputs, options)
         if self.autocast and _is_any_autocast_enabled():
             self._check(inputs)
             inputs = [autocast(x) if self._names[i] in self.autocast else x for i, x in enumerate(inputs)]
         eager = not is_dynamo_compiling()
         if eager and _may_skip_dispatcher(inputs):
             if not _wants_gradient(inputs):
-                return self._run(inputs, options)
+                return self.run(inputs, options)
             results = self._record(_Differentiated, _runtime.chosen_profile(), inputs, options)
         else:
             self._check(inputs)
@@ -131,6 +143,22 @@ class Operator:
             else:
                 results = self._registered(*inputs, *options, profile=_runtime.chosen_profile())
         return results if self.output_count > 1 else (results,)
+
+    def run(self, inputs: Tensors, options: Options) -> Any:
+        """Makes the outputs and fills them."""
+        in_one_step = Operator.may_skip_fill and _tensors.passed_as_they_are and self.has_usual_output(inputs, options)
+        try:
+            if in_one_step:
+                out = _native.call(self.name, self.arguments(inputs, options, self._blanks), _allocate_workspace)
+                return (out, None) if self.output_count == 2 else (out,)
+            outputs = self.allocate(inputs, options)
+            self.fill(inputs, options, outputs)
+        except Exception:
+            self._check(inputs)  # A sparse or nested tensor, or one of an unknown type, has no view. This says so.
+            if in_one_step:
+                self.allocate(inputs, options)  # And this explains a wrong number of dimensions.
+            raise
+        return outputs
 
     def split(self, args: Sequence[Any]) -> tuple[Tensors, Options]:
         """Parts the registered operator's arguments into inputs and options."""
@@ -141,15 +169,6 @@ class Operator:
             if tensor is not None:
                 check_tensor(self.name, name, tensor)
 
-    def _run(self, inputs: Tensors, options: Options) -> Tensors:
-        try:
-            outputs = self.allocate(inputs, options)
-            self.fill(inputs, options, outputs)
-        except Exception:
-            self._check(inputs)  # A sparse or nested tensor, or one of an unknown type, has no view. This says so.
-            raise
-        return outputs
-
     def _kernel(self, *args: Any, profile: str | None = None) -> Any:
         inputs, options = self.split(args)
         self._check(inputs)
@@ -157,7 +176,7 @@ class Operator:
 
     def _run_as(self, profile: str | None, inputs: Any, options: Options) -> Any:
         with _behaving_as(profile):
-            return as_results(self._run(inputs, options), inputs[0])
+            return as_results(self.run(inputs, options), inputs[0])
 
     def _fake_kernel(self, *args: Any, profile: str | None = None) -> Any:
         inputs, options = self.split(args)
@@ -303,14 +322,22 @@ def _has_tangent(tensor: Tensor | None) -> bool:
     return forward_ad._current_level >= 0 and tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _may_skip_dispatcher(inputs: Tensors) -> bool:
+def is_plain_call(inputs: Tensors) -> bool:
+    """Whether a call is eager, and of no concern to autocast, autograd or the dispatcher."""
+    return not (is_dynamo_compiling() or _is_any_autocast_enabled()) and _may_skip_dispatcher(inputs, is_grad_enabled())
+
+
+def _may_skip_dispatcher(inputs: Tensors, minds_gradients: bool = False) -> bool:
     """Whether the inputs are ordinary, and no mode, transform, tracer or profiler would miss the call.
 
     The way through the dispatcher takes longer than a small kernel runs.
     """
     for tensor in inputs:
         if tensor is not None and not (
-            type(tensor) in _PLAIN_TYPES and (tensor.is_cuda or tensor.is_cpu) and not tensor.is_neg()
+            type(tensor) in _PLAIN_TYPES
+            and not (minds_gradients and tensor.requires_grad)
+            and (tensor.is_cuda or tensor.is_cpu)
+            and not tensor.is_neg()
         ):
             return False
     return not (

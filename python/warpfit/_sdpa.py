@@ -55,8 +55,8 @@ def translate(
     """Makes PyTorch's call into one of `attend`, which takes the arguments of `attention`."""
     if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
         _check_operands(query, key, value)
-    dropout = check_number(_NAME, "dropout_p", dropout_p)
-    if not 0 <= dropout <= 1:
+    dropout = dropout_p if type(dropout_p) is float else check_number(_NAME, "dropout_p", dropout_p)
+    if not 0.0 <= dropout <= 1.0:
         raise ValueError(f"warpfit.{_NAME}: dropout_p is {dropout_p}; it must be a probability, from 0 to 1")
     causal: bool | str = is_causal is not False and check_flag(_NAME, "is_causal", is_causal) and "top_left"
     grouped = enable_gqa is not False and check_flag(_NAME, "enable_gqa", enable_gqa)

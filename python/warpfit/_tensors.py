@@ -67,3 +67,13 @@ def stream(tensor: torch.Tensor) -> int:
     """The current stream of the tensor's device, without the cost of making a `torch.cuda.Stream`."""
     device = tensor.get_device()
     return 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
+
+
+_native.use_pytorch(
+    empty,
+    _empty_on_current_gpu,
+    tuple(TYPE_CODES),
+    getattr(torch._C, "_cuda_getDevice", None),
+    getattr(torch._C, "_cuda_getCurrentRawStream", None),
+    torch.get_num_threads,
+)

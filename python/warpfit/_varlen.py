@@ -68,6 +68,9 @@ class _Forward(Operator):
         lse = empty(q, (heads, tokens), torch.float32) if options[0] else None
         return new_output(q, (tokens, heads, v.shape[2])), lse
 
+    def has_usual_output(self, inputs: Any, options: Options) -> bool:
+        return not options[0]
+
     def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
         shared = _shared_arguments(inputs, options[:-1])
         return *inputs[:3], *outputs, *shared, options[-1], *inputs[3:6]

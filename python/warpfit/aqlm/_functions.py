@@ -9,21 +9,21 @@ from torch import Tensor
 from warpfit import _native
 from warpfit._checks import wrong_type
 from warpfit._gemm import gemm
-from warpfit._operator import Operator, Options, Tensors
+from warpfit._operator import Operator, Options, Tensors, is_plain_call
 from warpfit._tensors import empty
 from warpfit.aqlm._sorting import is_current
 
 
 def _features(function: str, codes: Tensor, codebooks: Tensor) -> tuple[int, int]:
     """The shape of the dense weight matrix."""
-    if codes.ndim != 3 or codebooks.ndim != 4:
+    of_codes, of_codebooks = codes.shape, codebooks.shape
+    if len(of_codes) != 3 or len(of_codebooks) != 4:
         raise ValueError(
             f"warpfit.{function}: codes has shape {tuple(codes.shape)} and codebooks {tuple(codebooks.shape)}; they "
             "must be (out features / out group, in features / in group, codebooks) and "
             "(codebooks, entries, out group, in group)"
         )
-    (rows, groups, _), (_, _, out_group, in_group) = codes.shape, codebooks.shape
-    return rows * out_group, groups * in_group
+    return of_codes[0] * of_codebooks[2], of_codes[1] * of_codebooks[3]
 
 
 def _product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
@@ -79,9 +79,12 @@ class _Linear(Operator):
 
     def allocate(self, inputs: Any, options: Options) -> Tensors:
         input, codes, codebooks = inputs[:3]
-        if input.ndim == 0:
+        if not (shape := input.shape):
             raise ValueError("warpfit.aqlm.linear: input has no dimensions; it must be (..., in features)")
-        return (empty(input, (*input.shape[:-1], _features(self.name, codes, codebooks)[0]), input.dtype),)
+        return (empty(input, (*tuple(shape)[:-1], _features(self.name, codes, codebooks)[0]), input.dtype),)
+
+    def has_usual_output(self, inputs: Any, options: Options) -> bool:
+        return True
 
     def arguments(self, inputs: Any, options: Options, outputs: Any) -> "_native.Arguments":
         input, codes, codebooks, scales, bias, sorted_codes = inputs
@@ -142,9 +145,13 @@ def prepared_linear(
             ("codes", None) if codes is None else ("codebooks", None) if codebooks is None else ("input", input)
         )
         raise wrong_type("aqlm.linear", name, value, "a torch.Tensor")
-    rows = input if input.ndim in (0, 2) else input.flatten(0, -2) if input.ndim > 2 else input.unsqueeze(0)
-    out: Tensor = _LINEAR.call((rows, codes, codebooks, scales, bias, sorted_codes), ())[0]
-    return out if input.ndim == 2 else out.view(*input.shape[:-1], out.shape[1])
+    rank, weights = input.ndim, (codes, codebooks, scales, bias, sorted_codes)
+    if rank == 3 and is_plain_call(inputs := (input, *weights)) and input.is_contiguous():
+        made: Tensor = _LINEAR.run(inputs, ())[0]  # The library finds the rows sooner than PyTorch makes two views.
+        return made
+    rows = input if rank in (0, 2) else input.flatten(0, -2) if rank > 2 else input.unsqueeze(0)
+    out: Tensor = _LINEAR.call((rows, *weights), ())[0]
+    return out if rank == 2 else out.view(*input.shape[:-1], out.shape[1])
 
 
 def dequantize(codes: Tensor, codebooks: Tensor, scales: Tensor | None = None) -> Tensor:

@@ -37,9 +37,11 @@ class Watcher:
                 self._consider(operator, inputs, options, outputs)
 
         Operator.fill = fill  # type: ignore[method-assign, assignment]
+        Operator.may_skip_fill = False
 
     def __exit__(self, *exception: object) -> None:
         Operator.fill = _PLAIN_FILL  # type: ignore[method-assign]
+        Operator.may_skip_fill = True
 
     def _consider(self, operator: Operator, inputs: Any, options: Options, outputs: Tensors) -> None:
         first = inputs[0]
