@@ -129,7 +129,8 @@ def main() -> int:
     print("" if on_gpu else "\nThe 8-bit precisions need a GPU: on the CPU they run the exact path.")
     for precision in EIGHT_BIT if on_gpu else ():
         lossy, seconds = run(model, f"warpfit_{precision}", pixels, repeats)
-        kernel = warpfit.explain(warpfit.attention, q, q, q, precision=precision).kernels[-1].name
+        kernels = warpfit.explain(warpfit.attention, q, q, q, precision=precision).kernels
+        kernel = next(each.name for each in kernels if each.name.startswith("attention_forward"))
         loss = float((lossy - expected).norm() / expected.norm())
         print(f"whole model, {precision:19}{seconds * 1e3:.1f} ms, difference {loss:.1e}, on {kernel}")
 

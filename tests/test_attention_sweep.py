@@ -67,9 +67,13 @@ def expected_kernel(target, variant, device):
     return "attention_forward_hopper" if hopper else "attention_forward_portable"
 
 
+def forward_kernel(plan):
+    return next(kernel.name for kernel in plan.kernels if kernel.name.startswith("attention_forward"))
+
+
 def take_turns_with_tilings(monkeypatch, plan, variant, call):
     """Left to the planner, the Hopper kernel would seldom have three consumers on problems this small."""
-    if plan.kernels[-1].name.endswith("hopper") and max(variant.head_size, variant.value_size) <= 128:
+    if forward_kernel(plan).endswith("hopper") and max(variant.head_size, variant.value_size) <= 128:
         monkeypatch.setenv("WARPFIT_KERNEL", f"hopper:warps={8 if call % 2 else 12}")
 
 
@@ -86,7 +90,7 @@ def test_random_calls_are_accurate(target, variant, monkeypatch):
         tensors, options = draw_call(rng, variant, inputs, draw_shape(rng, variant, longest, budget, long=call == 0))
         plan = warpfit.explain(warpfit.attention, *tensors, **options)
         print(plan, {name: getattr(value, "shape", value) for name, value in options.items()})  # Shown on failure.
-        assert plan.kernels[-1].name.startswith(expected_kernel(target, variant, plan.device))
+        assert forward_kernel(plan).startswith(expected_kernel(target, variant, plan.device))
         with monkeypatch.context() as patch:
             take_turns_with_tilings(patch, plan, variant, call)
             check_attention(*tensors, **options)

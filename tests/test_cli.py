@@ -61,8 +61,11 @@ def test_the_examples_of_explain_run(command, example):
 @pytest.mark.parametrize(("gpu", "kernel", "kib"), [("h100", "hopper", 227), ("'RTX 2080 Ti'", "portable", 64)])
 def test_explain_gives_the_launches_as_json(command, gpu, kernel, kib):
     plan = json.loads(command(f"explain attention --gpu {gpu} --mask padding --json").out)
-    assert [launch["name"] for launch in plan["kernels"]] == ["attention_mask_summary", f"attention_forward_{kernel}"]
-    launch = plan["kernels"][-1]
+    assert [launch["name"] for launch in plan["kernels"][:2]] == [
+        "attention_mask_summary",
+        f"attention_forward_{kernel}",
+    ]
+    launch = plan["kernels"][1]
     assert 0 < launch["shared_bytes"] <= kib * 1024
     assert launch["threads"] % 32 == 0
     assert min(launch["grid"]) >= 1

@@ -110,11 +110,15 @@ def draw_device(rng):
     }
 
 
+def forward_of(plan):
+    (forward,) = (kernel for kernel in plan["kernels"] if kernel["name"].startswith("attention_forward_"))
+    return forward
+
+
 def assert_fits(call, device):
-    kernels = call.plan(device)["kernels"]
-    context = f"{call} on {device}: {kernels}"
-    assert kernels[-1]["name"].startswith("attention_forward_"), context
-    for kernel in kernels:
+    plan = call.plan(device)
+    context = f"{call} on {device}: {plan['kernels']}"
+    for kernel in plan["kernels"]:
         threads, resident, shared_bytes = kernel["threads"], kernel["blocks_per_sm"], kernel["shared_bytes"]
         assert 1 <= kernel["blocks"] <= device["max_blocks"], context
         assert threads in range(32, device["threads_per_block"] + 1, 32), context
@@ -122,9 +126,10 @@ def assert_fits(call, device):
         assert shared_bytes <= device["shared_bytes_per_block"], context
         assert resident * (shared_bytes + device["reserved_shared_bytes"]) <= device["shared_bytes_per_sm"], context
     # A thread of an attention kernel holds its share of the scores and of the output.
-    assert device["registers_per_sm"] // (threads * resident) >= 128, context
+    forward = forward_of(plan)
+    assert device["registers_per_sm"] // (forward["threads"] * forward["blocks_per_sm"]) >= 128, context
     if "warpgroup_mma" not in device["features"]:
-        assert kernels[-1]["name"].endswith("_portable"), context
+        assert forward["name"].endswith("_portable"), context
 
 
 @pytest.mark.parametrize("profile", PROFILES)
@@ -148,7 +153,7 @@ def test_8_bits_fit_too_and_need_no_more_workspace_than_its_inputs():
         device = rng.choice([draw_device(rng), *PROFILES.values()])
         assert_fits(call, device)
         plan = call.plan(device)
-        if "int8" in plan["kernels"][-1]["name"]:
+        if "int8" in forward_of(plan)["name"]:
             in_8_bits += 1
             of_keys = call.key_heads * call.keys * (call.head_size + call.value_size)
             assert plan["workspace_bytes"] <= 2 * call.batch * (call.heads * call.queries * call.head_size + of_keys)
@@ -177,7 +182,7 @@ def test_hopper_kernels_serve_the_multiples_of_8_up_to_256(profile):
         for value_size in (size, 8 * rng.randint(1, 32)):
             plan = replace(draw_call(rng), head_size=size, value_size=value_size, address=0).plan(profile)
             served = size % 8 == 0 and size <= 256
-            assert (plan["kernels"][-1]["name"] == "attention_forward_hopper") == served, plan["text"]
+            assert (forward_of(plan)["name"] == "attention_forward_hopper") == served, plan["text"]
             assert served or "attention_forward_hopper" in [refusal["name"] for refusal in plan["passed_over"]]
 
 
@@ -186,7 +191,8 @@ def test_batch_and_length_choose_between_two_binaries_at_most(profile):
     def binary(call):
         if call.mask_type is not None:  # The number of keys sets the alignment of a mask's rows, which may matter.
             call = replace(call, keys=16 * call.keys)
-        return tuple((k["name"], k["config"], k["threads"], k["blocks_per_sm"]) for k in call.plan(profile)["kernels"])
+        kernels = (kernel for kernel in call.plan(profile)["kernels"] if kernel["name"] != "attention_join")
+        return tuple((k["name"], k["config"], k["threads"], k["blocks_per_sm"]) for k in kernels)
 
     rng = random.Random(profile)
     for _ in range(100):
@@ -200,12 +206,29 @@ def test_batch_and_length_choose_between_two_binaries_at_most(profile):
     [
         (Call(queries=30000, keys=30000), 3),
         (Call(batch=64, queries=256, keys=256), 2),
-        (Call(batch=1, heads=2, key_heads=2, head_size=64, value_size=64), 2),
+        (Call(batch=1, heads=2, key_heads=2, queries=500, keys=500, head_size=64, value_size=64), 2),
         (Call(queries=30000, keys=30000, head_size=256, value_size=256), 2),
     ],
 )
 def test_a_third_consumer_joins_unless_its_rows_are_wasted(call, consumers):
-    assert call.plan("h100")["kernels"][-1]["threads"] == 128 * (1 + consumers)
+    assert forward_of(call.plan("h100"))["threads"] == 128 * (1 + consumers)
+
+
+@pytest.mark.parametrize("profile", ["h100", "a100"])
+def test_tiles_are_cut_only_where_sms_would_idle(profile):
+    def is_cut(**sizes):
+        return Call(**sizes).plan(profile)["kernels"][-1]["name"] == "attention_join"
+
+    assert is_cut(batch=1, heads=2, key_heads=2, queries=200, keys=30000)
+    assert not is_cut(batch=1, heads=2, key_heads=2, queries=200, keys=200)
+    assert not is_cut(batch=256, queries=256, keys=256)
+
+
+def test_pieces_take_little_workspace_however_long_the_keys():
+    rng = random.Random(0)
+    for _ in range(200):
+        call = Call(batch=rng.randint(1, 9), queries=rng.randint(1, 9000), keys=2 ** rng.randint(10, 24))
+        assert call.plan("h100")["workspace_bytes"] <= 26 * 2**20, call
 
 
 def test_a_plan_follows_from_limits_and_not_from_the_name():

@@ -3,6 +3,7 @@
 
 #include "kernels/attention/block_list.hpp"
 #include "kernels/attention/operands.hpp"
+#include "kernels/attention/pieces.hpp"
 #include "kernels/attention/quantized/format.hpp"
 #include "kernels/attention/schedule.hpp"
 #include "kernels/base.hpp"
@@ -34,6 +35,8 @@ struct ForwardConfig {
   int stages = 1;  // Tiles of k, and of v, in shared memory.
   int query_stages = 1;
   tile::Copy copy = tile::Copy::async;  // Where TMA does not load.
+  int stored_columns = 0;  // Of the output, that a warp hands to TMA at once. With 0 it stores from registers.
+  int early_keys = 0;      // Of a block, that a consumer weighs while its last p v still runs.
   ScoreConfig scores;
   int packed = 0;
   int int8_scores = 0;  // q and k have the form of quantized/format.hpp.
@@ -49,6 +52,9 @@ struct ForwardConfig {
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr bool has_lead() const {
     return warps == 12 && packed == 0 && !scores.mask;
   }
+
+  /// Whether tiles may be cut into pieces.
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr bool takes_pieces() const { return packed == 0 && int8_scores == 0; }
 
   /// The types of the two products.
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr Element key_type() const {
@@ -79,6 +85,7 @@ struct ForwardStorage {
   int values;
   int tiles_end;
   // The Hopper family adds these.
+  int outputs;  // A tile of 16 rows for each warp.
   int bias;
   int query_barriers;
   int key_barriers;
@@ -90,7 +97,8 @@ struct ForwardStorage {
       : keys(config.query_stages * config.block_queries() * config.head_bytes()),
         values(keys + config.stages * config.block_keys * config.head_bytes()),
         tiles_end(values + config.stages * config.value_rows() * config.value_row_bytes()),
-        bias(round_up(tiles_end, 512)),
+        outputs(round_up(tiles_end, config.stored_columns == 0 ? 512 : 1024)),
+        bias(outputs + config.block_queries() * config.stored_columns * 2),
         query_barriers(bias + config.bias_rows() * 32 * bias_steps(config.head_size)),
         key_barriers(query_barriers + tile::pipeline_barrier_bytes(config.query_stages)),
         value_barriers(key_barriers + tile::pipeline_barrier_bytes(config.stages)),
@@ -102,7 +110,8 @@ struct ForwardArguments {
   Shape shape;
   Scoring scoring;
   Schedule schedule;
-  int lead;               // Rows that the first block of queries has ahead of query 0. A multiple of 64.
+  int lead;  // Rows that the first block of queries has ahead of query 0. A multiple of 64.
+  Pieces pieces;
   Matrices mask_summary;  // Rows are query blocks, and columns key blocks.
   Matrices q, k, v, out;
   Matrices lse;                     // Without data unless it is wanted.
@@ -112,8 +121,9 @@ struct ForwardArguments {
 
 struct HopperForwardArguments {
   TensorMap q, k, v;
+  TensorMap out, pieces;  // With `stored_columns`. A box has 16 rows.
   ForwardArguments common;
-  int* tiles_taken;  // Zero at the start; or null, and the blocks take tiles in rotation.
+  int* tiles_taken;  // Zero at the start; or null, and the blocks take tiles in turn.
 };
 
 }  // namespace warpfit::attn

@@ -7,11 +7,16 @@
 // consumer starts q k^T for one key block together with p v for the block before. The stream of blocks does not pause
 // between tiles: the first q k^T of a tile goes out with the last p v of the tile before.
 //
+// Every consumer takes one turn for each block, even if the band hides the block from its rows and it multiplies
+// nothing. Most blocks are inner ones, which the band does not touch. They have a loop of their own, because beside a
+// running wgmma every instruction counts.
+//
 // Word of a tile travels with its queries, in a slot guarded by the same barriers. A tile past the last ends the work.
 #pragma once
 
 #include "kernels/attention/forward.hpp"
 #include "kernels/attention/query_rows.cuh"
+#include "kernels/tile/box_store.cuh"
 #include "kernels/tile/launch_order.cuh"
 #include "kernels/tile/pipeline.cuh"
 #include "kernels/tile/warpgroup_mma.cuh"
@@ -51,7 +56,8 @@ class HopperForward {
       : queries_(shared, shared + storage().query_barriers),
         keys_(shared + storage().keys, shared + storage().key_barriers),
         values_(shared + storage().values, shared + storage().value_barriers),
-        tile_messages_(shared + storage().tile_messages) {}
+        tile_messages_(shared + storage().tile_messages),
+        outputs_(shared + storage().outputs) {}
 
   WARPFIT_DEVICE void initialise() const {
     queries_.initialise(Config.warps);
@@ -71,55 +77,93 @@ class HopperForward {
       feed.fill(values_, arguments.v, owed_values);
     };
 
-    int index = ptx::block_index();
-    for (;; index = next_tile(arguments, index)) {
+    for (int index = ptx::block_index();;) {
       const SequenceTile work = feed.tile(index);
       if (!work.exists) break;
-      announce(index, work);
+      announce(work);
       queries_.fill(arguments.q, feed.queries(work));
 
       auto blocks = visible_blocks<Config>(common, work);
-      do {
-        const auto origin = feed.keys(work, blocks.first_key());
+      int ticket = 0;
+      for (bool more = true; more;) {
+        const int first_key = blocks.first_key();
+        const auto origin = feed.keys(work, first_key);
+        more = blocks.advance();
+        if (!more) ticket = draw_ticket(arguments);  // The waits for the last stages cover the time that this takes.
         keys_.acquire();
         feed.fill(keys_, arguments.k, origin);
         if constexpr (Config.staged()) {
           values_.acquire();
-          values_.fill(arguments.v, staged_box(common.shape, work, blocks.first_key()));
+          values_.fill(arguments.v, staged_box(common.shape, work, first_key));
         } else {
           load_owed_values();
           owed_values = origin;
         }
-      } while (blocks.advance());
+      }
+      index = ptx::block_count() + (arguments.tiles_taken == nullptr ? index : ptx::shuffle(ticket, 0));
     }
     load_owed_values();
-    announce(index, {});
+    announce({});
     queries_.skip();
   }
 
-  WARPFIT_DEVICE void consume(const ForwardArguments& arguments, int warp) {
+  WARPFIT_DEVICE void consume(const HopperForwardArguments& all, int warp) {
+    const ForwardArguments& arguments = all.common;
     const SequenceTile first = receive_tile(arguments);
     if (packed && !first.exists) return;
-    const tile::Turns<consumers> turns(warp / 4);
+    const Turns turns(warp / 4);
     typename Rows::Scores scores;
     typename Rows::Weights weights;
     typename Rows::Output output;
     output.clear();
-
-    // The very first block has no p v to go with it.
     Rows rows(arguments, first, warp);
-    keys_.wait();
-    turns.take();
-    start_scores(scores, warp);
-    turns.pass();
-    tile::finish_product<0>(scores);
-    keys_.release();
-    rows.weigh(arguments, scores, rows.blocks());
-    tile::narrow<Config.element>(weights, scores);
 
     FinishedRows<Config> finished;
+    bool new_tile = false;
+    bool has_values = false;   // Whether there was a block before,
+    bool has_weights = false;  // and whether the warpgroup saw it.
     while (true) {
-      const bool new_tile = tile::uniform(!rows.blocks().advance());
+      const bool sees_block = tile::uniform(rows.warpgroup_sees_block());
+      keys_.wait();
+      turns.take();
+      Rescale<1> rescale;
+      if (sees_block && has_weights) {
+        start_scores(scores, warp);
+        start_output(output, weights);
+        turns.pass();
+        finish_scores<1>(scores);
+        rescale = rows.weigh(arguments, scores, rows.blocks());
+        finish_output(output);
+        tile::narrow<Config.element>(weights, scores);
+      } else if (sees_block) {
+        start_scores(scores, warp);
+        turns.pass();
+        finish_scores<0>(scores);
+        if (has_values) skip_values();
+        rows.weigh(arguments, scores, rows.blocks());
+        tile::narrow<Config.element>(weights, scores);
+      } else if (has_weights) {
+        start_output(output, weights);
+        turns.pass();
+        keys_.release();
+        finish_output(output);
+      } else {
+        turns.pass();
+        keys_.release();
+        if (has_values) skip_values();
+      }
+      if (new_tile) {
+        store(all, finished, output, warp);
+        output.clear();
+      } else {
+        rescale.apply(output);
+      }
+      has_values = true;
+      has_weights = sees_block;
+
+      if (sees_block) take_inner_blocks(arguments, rows, scores, weights, output, turns, warp);
+
+      new_tile = tile::uniform(!rows.blocks().advance());
       if (new_tile) {
         queries_.release();
         finished = rows.finish(arguments, true);
@@ -127,31 +171,21 @@ class HopperForward {
         if (!work.exists) break;
         rows = Rows(arguments, work, warp);
       }
-
-      keys_.wait();
-      turns.take();
-      start_scores(scores, warp);
-      start_output(output, weights);
-      turns.pass();
-
-      tile::finish_product<1>(scores);
-      keys_.release();
-      const auto rescale = rows.weigh(arguments, scores, weights, [&] { finish_output(output); });
-      if (new_tile) {
-        finished.store(arguments, output, 0);
-        output.clear();
-      } else {
-        rescale.apply(output);
-      }
     }
 
-    start_output(output, weights);
-    finish_output(output);
-    finished.store(arguments, output, 0);
+    if (has_weights) {
+      start_output(output, weights);
+      finish_output(output);
+    } else {
+      skip_values();  // The block must outlive the copy.
+    }
+    store(all, finished, output, warp);
+    if constexpr (Config.stored_columns != 0) ptx::wait_bulk_reads();
   }
 
  protected:
   using Rows = QueryRows<Config>;
+  using Turns = tile::Turns<consumers>;
   static constexpr int block_queries = Config.block_queries();
   static constexpr bool packed = Config.packed != 0;
 
@@ -160,19 +194,18 @@ class HopperForward {
     return offsets;
   }
 
-  static WARPFIT_DEVICE int next_tile(const HopperForwardArguments& arguments, int index) {
-    if (arguments.tiles_taken == nullptr) return index + ptx::block_count();
-    const int taken = tile::lane_index() == 0 ? ptx::atomic_add(arguments.tiles_taken, 1) : 0;
-    return ptx::block_count() + ptx::shuffle(taken, 0);
+  /// Lane 0 gets the number of tiles that were taken before, beyond each block's first.
+  static WARPFIT_DEVICE int draw_ticket(const HopperForwardArguments& arguments) {
+    return arguments.tiles_taken != nullptr && tile::lane_index() == 0 ? ptx::atomic_add(arguments.tiles_taken, 1) : 0;
   }
 
   [[nodiscard]] WARPFIT_DEVICE TileMessage<packed> message() const {
     return {tile_messages_ + queries_.stage() * tile_message_bytes};
   }
 
-  WARPFIT_DEVICE void announce(int index, const SequenceTile& work) const {
+  WARPFIT_DEVICE void announce(const SequenceTile& work) const {
     queries_.acquire();
-    if (ptx::elect_one()) message().write(index, work);
+    if (ptx::elect_one()) message().write(work);
   }
 
   [[nodiscard]] WARPFIT_DEVICE SequenceTile receive_tile(const ForwardArguments& arguments) const {
@@ -193,6 +226,13 @@ class HopperForward {
     tile::start_product<Config.element, tile::Sum::along_rows>(tile::Sums::replace, scores, own, keys_.tile());
   }
 
+  /// `Later` products were started after it.
+  template <int Later>
+  WARPFIT_DEVICE void finish_scores(typename Rows::Scores& scores) {
+    tile::finish_product<Later>(scores);
+    keys_.release();
+  }
+
   WARPFIT_DEVICE void start_output(typename Rows::Output& output, typename Rows::Weights& weights) {
     values_.wait();
     tile::start_product<Config.element, tile::Sum::down_columns>(tile::Sums::add, output, weights, values_.tile());
@@ -203,10 +243,58 @@ class HopperForward {
     values_.release();
   }
 
+  WARPFIT_DEVICE void skip_values() {
+    values_.wait();
+    values_.release();
+  }
+
+  /// Goes on for as long as the blocks are inner ones.
+  WARPFIT_DEVICE void take_inner_blocks(const ForwardArguments& arguments, Rows& rows, typename Rows::Scores& scores,
+                                        typename Rows::Weights& weights, typename Rows::Output& output,
+                                        const Turns& turns, int warp) {
+    auto offsets = rows.softmax().offsets();
+    for (const int floor = rows.inner_floor(); rows.blocks().advance_down_to(floor);) {
+      keys_.wait();
+      turns.take();
+      start_scores(scores, warp);
+      start_output(output, weights);
+      turns.pass();
+
+      finish_scores<1>(scores);
+      auto values = values_;  // Warps may release it in different branches, and the ring's position must stay uniform.
+      values_.advance();
+      const bool weighed = rows.try_to_weigh(arguments, scores, offsets, weights, [&] {
+        tile::finish_product<0>(output);
+        values.release();
+      });
+      if (!weighed) {
+        rows.absorb(scores, rows.blocks()).apply(output);
+        tile::narrow<Config.element>(weights, scores);
+        offsets = rows.softmax().offsets();
+      }
+    }
+  }
+
+  WARPFIT_DEVICE void store(const HopperForwardArguments& arguments, const FinishedRows<Config>& rows,
+                            typename Rows::Output& output, int warp) const {
+    if constexpr (Config.stored_columns == 0) {
+      rows.store(arguments.common, output, 0);
+    } else {
+      const int existing = clamp(rows.count, 0, 16);
+      tile::BoxOrigin origin = rows.origin;
+      if (packed) origin = ragged_box(origin.head, origin.row + existing, existing);
+      if (Config.has_lead() && origin.row < 0) origin.row = max_length;  // A store takes no negative coordinate.
+      tile::store_boxes<Config.element, Config.stored_columns>(rows.of_piece ? arguments.pieces : arguments.out, origin,
+                                                               output, rows.factors,
+                                                               outputs_ + warp * 16 * Config.stored_columns * 2);
+    }
+  }
+
   tile::Pipeline<tile::SharedTile<block_queries, Config.head_bytes()>, Config.query_stages> queries_;
   tile::Pipeline<tile::SharedTile<Config.block_keys, Config.head_bytes()>, Config.stages> keys_;
   tile::Pipeline<tile::SharedTile<Config.value_rows(), Config.value_row_bytes()>, Config.stages> values_;
   SharedAddress tile_messages_;
+  SharedAddress outputs_;
 };
 
 template <ForwardConfig Config, typename Block = HopperForward<Config>, typename Feed>
@@ -225,14 +313,14 @@ WARPFIT_DEVICE void run_hopper_forward(const HopperForwardArguments& arguments, 
     block.initialise();
   }
   ptx::sync_block();
-  if constexpr (Config.staged()) tile::take_turn_in_stream();
+  tile::take_turn_in_stream();
 
   if (warp < 4) {
     ptx::shrink_registers<producer_registers>();
     if (warp == 0) block.produce(arguments, feed);
   } else {
     ptx::grow_registers<consumer_registers>();
-    block.consume(arguments.common, warp - 4);
+    block.consume(arguments, warp - 4);
   }
 }
 

@@ -9,6 +9,7 @@
 
 #include "kernels/attention/forward.hpp"
 #include "kernels/attention/query_rows.cuh"
+#include "kernels/tile/launch_order.cuh"
 #include "kernels/tile/loader.cuh"
 #include "kernels/tile/warp_mma.cuh"
 
@@ -53,6 +54,7 @@ WARPFIT_DEVICE void forward_portable(const ForwardArguments& arguments) {
   constexpr int block_queries = Config.block_queries();
   constexpr ForwardStorage storage(Config);
 
+  tile::take_turn_in_stream();
   const SequenceTile work = forward_tile<Config>(arguments, ptx::block_index() / Config.value_chunks);
   if (Config.packed && !work.exists) return;
   const Sequence& own = work.sequence;

@@ -19,12 +19,15 @@ class KeyBlocks {
   /// `summary` is these queries' line of the mask's summary. Blocks that it calls hidden are visited unless `skips`.
   WARPFIT_DEVICE KeyBlocks(const Band& band, Range queries, const uint8_t* summary, int64_t stride = 1,
                            bool skips = true)
+      : KeyBlocks(band.keys_of_any(queries), band.keys, summary, stride, skips) {}
+
+  /// Walks `keys`, out of `all_keys`.
+  WARPFIT_DEVICE KeyBlocks(Range keys, int all_keys, const uint8_t* summary, int64_t stride, bool skips)
       : summary_(summary), stride_(stride), assumed_(skips ? 0 : shows_some) {
-    const Range keys = band.keys_of_any(queries);
     lowest_ = keys.begin / BlockKeys;
     current_ = keys.empty() ? lowest_ : ceil_div(keys.end, BlockKeys);
     window_ = current_;
-    if (!advance()) lowest_ = current_ = ceil_div(band.keys, BlockKeys);
+    if (!advance()) lowest_ = current_ = ceil_div(all_keys, BlockKeys);
   }
 
   [[nodiscard]] WARPFIT_DEVICE int first_key() const { return current_ * BlockKeys; }
@@ -48,6 +51,16 @@ class KeyBlocks {
       if (current_ == lowest_) return false;
       --current_;
       return true;
+    }
+  }
+
+  /// The same, but only if the block starts at `key` or above. It may also stop short of such a block.
+  WARPFIT_DEVICE bool advance_down_to(int key) {
+    if constexpr (HasMask) {
+      const int next = window_ + warp_size - 1 - ptx::leading_zeros(shown_);
+      return shown_ != 0 && next * BlockKeys >= key && advance();
+    } else {
+      return first_key() >= max(key, lowest_ * BlockKeys) + BlockKeys && advance();
     }
   }
 

@@ -23,7 +23,12 @@ WARPFIT_DEVICE tile::GlobalTile matrix_of(const Matrices& tensor, int batch, int
 
 template <ForwardConfig Config>
 WARPFIT_DEVICE SequenceTile forward_tile(const ForwardArguments& arguments, int index) {
-  return tile_at<Config.packed != 0>(arguments.schedule, arguments.shape, arguments.query_blocks, index);
+  const Pieces& pieces = arguments.pieces;
+  const int piece = Config.takes_pieces() ? max(index - pieces.first_tile, no_piece) : no_piece;
+  if (piece != no_piece) index = pieces.first_tile + pieces.parts.quotient(piece);
+  SequenceTile work = tile_at<Config.packed != 0>(arguments.schedule, arguments.shape, arguments.query_blocks, index);
+  work.piece = piece;
+  return work;
 }
 
 template <ForwardConfig Config>
@@ -38,9 +43,12 @@ template <ForwardConfig Config>
 WARPFIT_DEVICE VisibleBlocks<Config> visible_blocks(const ForwardArguments& arguments, const SequenceTile& work) {
   const int first = first_query_of<Config>(arguments, work);
   const Matrices& summary = arguments.mask_summary;
-  return {work.band(arguments.scoring.reach),
-          {first, min(first + Config.block_queries(), work.sequence.queries)},
-          static_cast<const uint8_t*>(summary.data) + summary.offset(work.batch, work.head, work.block)};
+  const Band band = work.band(arguments.scoring.reach);
+  Range keys = band.keys_of_any({first, min(first + Config.block_queries(), band.queries)});
+  if (Config.takes_pieces() && work.piece != no_piece)
+    keys = arguments.pieces.share(work.piece, keys, Config.block_keys);
+  return {keys, band.keys,
+          static_cast<const uint8_t*>(summary.data) + summary.offset(work.batch, work.head, work.block), 1, true};
 }
 
 template <ForwardConfig Config>
@@ -60,7 +68,8 @@ WARPFIT_DEVICE BlockScales load_scales(const ForwardArguments& arguments, const 
 /// Rows whose softmax has ended, and which wait for their last product.
 template <ForwardConfig Config>
 struct FinishedRows {
-  int64_t offset;  // Of the first, in the output.
+  bool of_piece;           // They go to the pieces' output, and not to the caller's.
+  tile::BoxOrigin origin;  // Of the first.
   int count;
   float factors[2 * Config.row_tiles];
   // With staged values:
@@ -76,9 +85,8 @@ struct FinishedRows {
         sum = ptx::fma(ptx::from_bits(pair.word[column % 2]), totals[row], sum);
       });
     }
-    const Matrices& out = arguments.out;
-    const tile::GlobalTile rows{tile::element_at<Config.element>(out.data, offset), out.row_stride, out.column_stride,
-                                count, arguments.shape.value_size};
+    const auto rows = matrix_of(of_piece ? arguments.pieces.out : arguments.out, origin.batch, origin.head, count,
+                                arguments.shape.value_size, origin.row);
     tile::store_scaled<Config.element, Config.copy != tile::Copy::elements>(rows.from_column(first_column), output,
                                                                             factors);
   }
@@ -99,15 +107,25 @@ class QueryRows {
         head_(work.head),
         sequence_(work.sequence),
         owner_(work.owner),
+        piece_(Config.takes_pieces() ? work.piece : no_piece),
         first_query_(first_query_of<Config>(arguments, work) + warp * warp_rows),
         blocks_(visible_blocks<Config>(arguments, work)),
         scorer_(arguments.scoring, work.band(arguments.scoring.reach), work, first_query_),
         softmax_(start_softmax(arguments)) {
+    const int group = first_query_ - warp % 4 * 16;
+    const Band band = work.band(arguments.scoring.reach);
+    seen_ = group < 0 || group >= sequence_.queries ? Range{} : band.keys_of_any({group, group + 64});
+    inner_ = band.keys_of_all({group, group + 64});
     if constexpr (Config.scores.dropout) pattern_ = pattern_of(arguments.scoring.dropout, batch_, head_);
   }
 
   WARPFIT_DEVICE VisibleBlocks<Config>& blocks() { return blocks_; }
   WARPFIT_DEVICE OwnSoftmax& softmax() { return softmax_; }
+
+  /// Whether the band shows any key of the current block to any of the 64 rows that this warp's are among.
+  [[nodiscard]] WARPFIT_DEVICE bool warpgroup_sees_block() const {
+    return blocks_.first_key() < seen_.end && blocks_.first_key() + Config.block_keys > seen_.begin;
+  }
 
   /// Turns the products with one key block into weights. `block` is a position of `blocks()`. Returns a Rescale; or
   /// with a footer, the Coding that will make the weights.
@@ -115,36 +133,51 @@ class QueryRows {
                             const BlockScales& scales = {}) {
     if constexpr (Config.int8_scores) softmax_.receive(scores, scales);
     scorer_.apply(scores, arguments.scoring, block.first_key(), block.masked());
+    return absorb(scores, block);
+  }
+
+  /// The part of that which starts from scores.
+  WARPFIT_DEVICE auto absorb(Scores& scores, const VisibleBlocks<Config>& block) {
     const auto rescale = softmax_.absorb(scores);
     if constexpr (Config.scores.dropout) drop(scores, pattern_, first_query_, block.first_key());
     return rescale;
   }
 
-  /// The same into registers that are apart from the scores', which spares most blocks the search for maxima.
-  /// `await_weights` returns once those registers may be written.
+  /// The blocks that follow the current one are inner ones down to this key: the band hides none of their keys from any
+  /// row of the warpgroup.
+  [[nodiscard]] WARPFIT_DEVICE int inner_floor() const {
+    return blocks_.first_key() <= inner_.end ? inner_.begin : max_length;
+  }
+
+  /// Weighs the products with an inner block, into registers that are apart from theirs, unless a reference has to
+  /// move. Then it leaves scores to `absorb`. It calls `await_weights` once, before it writes to `weights`.
   template <typename Await>
-  WARPFIT_DEVICE Rescale<Config.row_tiles> weigh(const ForwardArguments& arguments, Scores& scores, Weights& weights,
-                                                 Await await_weights) {
-    const auto take = [&](Scores& weighed) {
-      if constexpr (Config.scores.dropout) drop(weighed, pattern_, first_query_, blocks_.first_key());
-      tile::narrow<Config.element>(weights, weighed);
-    };
-    scorer_.apply(scores, arguments.scoring, blocks_.first_key(), blocks_.masked());
-    await_weights();
-    // Under ALiBi the scores climb all the way to the diagonal, and most tries would fail.
-    if (!Config.scores.alibi && softmax_.try_absorb(scores, take)) return {};
-    const Rescale<Config.row_tiles> rescale = softmax_.absorb(scores);
-    take(scores);
-    return rescale;
+  WARPFIT_DEVICE bool try_to_weigh(const ForwardArguments& arguments, Scores& scores,
+                                   const Offsets<Config.row_tiles>& offsets, Weights& weights, Await await_weights) {
+    scorer_.apply_inside_band(scores, arguments.scoring, blocks_.first_key(), blocks_.masked());
+    if constexpr (Config.scores.alibi) {
+      await_weights();  // The scores climb all the way to the diagonal, and most tries would fail.
+      return false;
+    } else {
+      return softmax_.template try_absorb<Config.early_keys>(scores, offsets, await_weights, [&](Scores& weighed) {
+        if constexpr (Config.scores.dropout) drop(weighed, pattern_, first_query_, blocks_.first_key());
+        tile::narrow<Config.element>(weights, weighed);
+      });
+    }
   }
 
   /// Ends the softmax, and writes its lse if `with_lse` and there is a tensor for it.
   WARPFIT_DEVICE FinishedRows<Config> finish(const ForwardArguments& arguments, bool with_lse) const {
     FinishedRows<Config> finished;
-    finished.offset = arguments.out.offset(batch_, head_, sequence_.first_query + first_query_);
+    finished.of_piece = piece_ != no_piece;
+    finished.origin = {sequence_.first_query + first_query_, head_, batch_};
     finished.count = Config.has_lead() && first_query_ < 0 ? 0 : sequence_.queries - first_query_;
+    if constexpr (Config.takes_pieces()) {
+      if (finished.of_piece) return finish_piece(arguments, finished, with_lse);
+    }
     const float sink = load_sink<Config.element>(arguments.scoring, head_);
     const Matrices& lse = arguments.lse;
+    float lses[2 * Config.row_tiles];
     if constexpr (Config.staged()) {
       const Matrices& centres = arguments.terms.centres;
       const int64_t index = centres.offset(batch_, arguments.schedule.group.quotient(head_));
@@ -155,16 +188,39 @@ class QueryRows {
       const RowResult result = as_owned(finish_softmax(arguments, row, sink), owner_);
       if constexpr (Config.staged()) finished.totals[row] = softmax_.total(row);
       finished.factors[row] = Config.scores.dropout ? result.factor * arguments.scoring.dropout.scale : result.factor;
-      const int query = first_query_ + tile::lane_row() + tile::row_offset(row);
-      if (with_lse && lse.data != nullptr && tile::lane_column() == 0 && query - first_query_ < finished.count) {
-        const int64_t index = lse.offset(batch_, head_, sequence_.first_query + query);
-        ptx::store_global(tile::element_at<Element::float32>(lse.data, index), result.lse);
+      lses[row] = result.lse;
+    }
+    if (with_lse && lse.data != nullptr) {
+      const int64_t first = lse.offset(batch_, head_, finished.origin.row + tile::lane_row());
+#pragma unroll
+      for (int row = 0; row < 2 * Config.row_tiles; ++row) {
+        if (tile::lane_column() != 0 || tile::lane_row() + tile::row_offset(row) >= finished.count) continue;
+        ptx::store_global(tile::element_at<Element::float32>(lse.data, first + tile::row_offset(row) * lse.row_stride),
+                          lses[row]);
       }
+      ptx::sync_warp();
     }
     return finished;
   }
 
  private:
+  /// A sink waits for the join.
+  WARPFIT_DEVICE FinishedRows<Config> finish_piece(const ForwardArguments& arguments, FinishedRows<Config> finished,
+                                                   bool with_weights) const {
+    const uint32_t in_blocks = first_query_ + (Config.has_lead() ? arguments.lead : 0);
+    finished.origin = {static_cast<int>(in_blocks % Config.block_queries()), 0, piece_};
+    RowWeights* own =
+        arguments.pieces.weights + piece_ * Config.block_queries() + finished.origin.row + tile::lane_row();
+#pragma unroll
+    for (int row = 0; row < 2 * Config.row_tiles; ++row) {
+      const RowWeights weights = softmax_.weights(row);
+      const float kept = Config.scores.dropout ? arguments.scoring.dropout.scale : 1.0F;
+      finished.factors[row] = weights.sum == 0.0F ? 0.0F : kept * ptx::reciprocal(weights.sum);
+      if (with_weights && tile::lane_column() == 0) ptx::store_global(own + tile::row_offset(row), weights);
+    }
+    return finished;
+  }
+
   [[nodiscard]] WARPFIT_DEVICE QueryTerms load_terms(const ForwardArguments& arguments, int row) const {
     const Matrices& terms = arguments.terms.queries;
     const int query = clamp(first_query_ + tile::lane_row() + tile::row_offset(row), 0, sequence_.queries - 1);
@@ -195,7 +251,11 @@ class QueryRows {
   int head_;
   Sequence sequence_;
   Owner owner_;
+  int piece_;
   int first_query_;  // Within the sequence.
+  // The keys that the band shows to any, and to all, of the 64 rows that this warp's are among.
+  Range seen_;
+  Range inner_;
   VisibleBlocks<Config> blocks_;
   Scorer<Config.scores, Config.row_tiles, Config.block_keys> scorer_;
   OwnSoftmax softmax_;

@@ -3,6 +3,7 @@
 
 #include "kernels/attention/block_list.hpp"
 #include "kernels/attention/operands.hpp"
+#include "kernels/attention/pieces.hpp"
 #include "kernels/attention/schedule.hpp"
 #include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/thread.cuh"
@@ -16,6 +17,7 @@ struct SequenceTile : WorkTile {
   Sequence sequence;
   Owner owner;
   bool exists;  // False from the index after the last tile on, and then the rest means nothing.
+  int piece = no_piece;
 
   [[nodiscard]] WARPFIT_DEVICE Band band(const Reach& reach) const { return {sequence.queries, sequence.keys, reach}; }
 };
@@ -43,30 +45,36 @@ struct TileMessage {
   SharedAddress slot;
 
   /// One thread calls.
-  WARPFIT_DEVICE void write(int index, const SequenceTile& work) const {
-    if constexpr (Packed) {
-      const auto [first_query, queries, first_key, keys] = work.sequence;
-      write_chunk(slot, work.batch, work.head, work.exists ? work.block : -1, static_cast<int>(work.owner));
-      write_chunk(slot + 16, first_query, queries, first_key, keys);
-    } else {
-      ptx::store_shared(slot, Words<1>{{static_cast<uint32_t>(index)}});
-    }
+  WARPFIT_DEVICE void write(const SequenceTile& work) const {
+    const auto [first_query, queries, first_key, keys] = work.sequence;
+    write_chunk(slot, work.batch, work.head, work.exists ? work.block : -1,
+                Packed ? static_cast<int>(work.owner) : work.piece);
+    if constexpr (Packed) write_chunk(slot + 16, first_query, queries, first_key, keys);
   }
 
   /// A warp calls with all its lanes. The shuffles tell the compiler that they agree.
   [[nodiscard]] WARPFIT_DEVICE SequenceTile read(const Schedule& schedule, const Shape& shape) const {
-    const uint32_t own = ptx::load_shared<1>(slot + (Packed ? 4 * (tile::lane_index() & 7) : 0)).word[0];
-    const auto word = [&](int lane) { return ptx::shuffle(static_cast<int>(own), lane); };
+    const auto [batch, head, block, last] = read_chunk(slot);
+    const WorkTile work{batch, head, schedule.group.quotient(head), block};
     if constexpr (Packed) {
-      const int head = word(1);
-      const WorkTile work{word(0), head, schedule.group.quotient(head), word(2)};
-      return {work, {word(4), word(5), word(6), word(7)}, static_cast<Owner>(word(3)), work.block >= 0};
+      const auto [first_query, queries, first_key, keys] = read_chunk(slot + 16);
+      return {work, {first_query, queries, first_key, keys}, static_cast<Owner>(last), block >= 0};
     } else {
-      return tile_at<false>(schedule, shape, nullptr, word(0));
+      return {work, {0, shape.queries, 0, shape.keys}, Owner::sequence, block >= 0, last};
     }
   }
 
  private:
+  struct Chunk {
+    int first, second, third, fourth;
+  };
+
+  static WARPFIT_DEVICE Chunk read_chunk(SharedAddress address) {
+    const Words<4> words = ptx::load_shared<4>(address);
+    const auto word = [&](int index) { return ptx::shuffle(static_cast<int>(words.word[index]), 0); };
+    return {word(0), word(1), word(2), word(3)};
+  }
+
   template <typename... Ints>
   static WARPFIT_DEVICE void write_chunk(SharedAddress address, Ints... values) {
     ptx::store_shared(address, Words<4>{{static_cast<uint32_t>(values)...}});

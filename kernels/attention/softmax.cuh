@@ -6,6 +6,7 @@
 // beside their weights, they need not even be searched for a maximum: the weights' sum shows afterwards if one was due.
 #pragma once
 
+#include "kernels/attention/pieces.hpp"
 #include "kernels/attention/rules.hpp"
 #include "kernels/ptx/math.cuh"
 #include "kernels/ptx/thread.cuh"
@@ -30,6 +31,12 @@ struct Rescale {
   WARPFIT_DEVICE void apply(tile::Accumulator<RowTiles, Columns>& output) const {
     if (needed) output.for_each([&](float& value, int row, int) { value *= factors[row]; });
   }
+};
+
+/// What the FMA that scales a score adds, for each of a lane's rows.
+template <int RowTiles>
+struct Offsets {
+  float of_row[2 * RowTiles];
 };
 
 template <int RowTiles>
@@ -68,25 +75,53 @@ class Softmax {
     return rescale;
   }
 
-  /// Weighs a copy of the scores against the references as they stand, and hands it to `take`. Returns false if a
-  /// reference has to move; then nothing has changed, and the scores must go to `absorb`.
-  template <int Columns, typename Take>
-  WARPFIT_DEVICE bool try_absorb(tile::Accumulator<RowTiles, Columns> scores, Take take) {
-    float offset[rows];
-    if (ptx::any_lane(find_offsets(offset))) return false;
+  /// Valid until a reference moves. Where one FMA will not do they are infinite, so that any try fails.
+  [[nodiscard]] WARPFIT_DEVICE Offsets<RowTiles> offsets() const {
+    Offsets<RowTiles> offsets;
+    if (find_offsets(offsets.of_row)) offsets.of_row[0] = infinity;
+    return offsets;
+  }
 
-    float sums[rows];
-    float total = 0.0F;
+  /// Weighs a copy of the scores against the references as they stand, and hands it to `take`. Returns false if a
+  /// reference has to move; then nothing has changed.
+  ///
+  /// It calls `await` once, after the first `Early` columns. The branch there keeps ptxas from moving that call up.
+  template <int Early, int Columns, typename Await, typename Take>
+  WARPFIT_DEVICE bool try_absorb(tile::Accumulator<RowTiles, Columns> scores, const Offsets<RowTiles>& offsets,
+                                 Await await, Take take) {
+    float sums[rows] = {};
+    const auto weigh = [&](int begin, int end) {
+      scores.for_each([&](float& score, int row, int column) {
+        if (tile::column_offset(column) < begin || tile::column_offset(column) >= end) return;
+        score = weight(score, offsets.of_row[row]);
+        sums[row] = column == 0 ? score : sums[row] + score;
+      });
+    };
+    const auto failed = [&] {
+      float total = sums[0];
 #pragma unroll
-    for (int row = 0; row < rows; ++row) {
-      sums[row] = exponentiate(scores, row, offset[row]);
-      total += sums[row];
+      for (int row = 1; row < rows; ++row) total += sums[row];
+      // A NaN in one row may hide an overflow in another.
+      return ptx::any_lane(!(total <= largest_sum));
+    };
+
+    weigh(0, Early);
+    if (Early > 0 && failed()) {
+      await();
+      return false;
     }
+    await();
+    weigh(Early, Columns);
     take(scores);
-    if (ptx::any_lane(!(total <= largest_sum))) return false;  // A NaN in one row may hide an overflow in another.
+    if (failed()) return false;
 #pragma unroll
     for (int row = 0; row < rows; ++row) sum_[row] += sums[row];
     return true;
+  }
+
+  /// One of the lane's rows as it stands. All lanes must call.
+  [[nodiscard]] WARPFIT_DEVICE RowWeights weights(int row) const {
+    return {reference_[row] * unit_, tile::row_sum(sum_[row])};
   }
 
   /// Ends one of the lane's rows. All lanes must call.
@@ -124,11 +159,14 @@ class Softmax {
     return far;
   }
 
+  [[nodiscard]] WARPFIT_DEVICE float weight(float score, float offset) const {
+    return ptx::exp2(ptx::fma(score, unit_ * log2_e, offset));
+  }
+
   /// Replaces the lane's part of a row by its weights, and returns their sum.
   template <int Columns>
   WARPFIT_DEVICE float exponentiate(tile::Accumulator<RowTiles, Columns>& scores, int row, float offset) const {
-    const float to_log2 = unit_ * log2_e;
-    scores.for_each_in(row, [&](float& score, int) { score = ptx::exp2(ptx::fma(score, to_log2, offset)); });
+    scores.for_each_in(row, [&](float& score, int) { score = weight(score, offset); });
     return reduce(scores, row, [](float a, float b) { return a + b; });
   }
 

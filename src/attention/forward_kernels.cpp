@@ -29,7 +29,8 @@ constexpr runtime::KernelSource hopper(std::string_view name) {
           .scope = "warpfit::attn",
           .function = "forward_hopper",
           .arguments_type = "HopperForwardArguments",
-          .print_config = print_forward};
+          .print_config = print_forward,
+          .starts_early = true};
 }
 
 constexpr runtime::KernelSource portable(std::string_view name) {
@@ -38,14 +39,14 @@ constexpr runtime::KernelSource portable(std::string_view name) {
           .scope = "warpfit::attn",
           .function = "forward_portable",
           .arguments_type = "ForwardArguments",
-          .print_config = print_forward};
+          .print_config = print_forward,
+          .starts_early = true};
 }
 
 constexpr runtime::KernelSource quantized_hopper(std::string_view name) {
   runtime::KernelSource source = hopper(name);
   source.header = "kernels/attention/quantized/forward_hopper.cuh";
   source.function = "quantized_hopper";
-  source.starts_early = true;
   return source;
 }
 
@@ -115,6 +116,8 @@ std::string print_forward(const runtime::Kernel& kernel) {
       .field("stages", config.stages)
       .field("query_stages", config.query_stages)
       .field("copy", config.copy)
+      .field("stored_columns", config.stored_columns)
+      .field("early_keys", config.early_keys)
       .field("scores", print(config.scores))
       .field("packed", config.packed)
       .field("int8_scores", config.int8_scores)

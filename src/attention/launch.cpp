@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "attention/forward_kernels.hpp"
+#include "attention/join.hpp"
 #include "attention/preparation.hpp"
 #include "attention/problem.hpp"
 #include "attention/tiling.hpp"
@@ -10,21 +11,26 @@
 namespace warpfit::attn {
 namespace {
 
-/// How many heads take their tiles together. Tiles of equal length need no sorting, and go one key head at a time.
-int section_heads(const Problem& problem, std::int64_t l2_bytes) {
+/// As many heads as have room for their keys and values in L2.
+int heads_in_cache(const Problem& problem, std::int64_t l2_bytes) {
   const Shape& shape = problem.shape;
-  const std::int64_t group = shape.heads / shape.key_heads;
   const std::int64_t key_heads = std::int64_t{problem.stored_batch()} * shape.key_heads;
   const int keys = problem.packed ? problem.packed->max_keys : shape.keys;
   const std::int64_t head_bytes = std::int64_t{2} * std::max(keys, 1) * (shape.head_size + shape.value_size);
-  return static_cast<int>(group * (has_uneven_tiles(problem) ? section_size(key_heads, head_bytes, l2_bytes) : 1));
+  return shape.heads / shape.key_heads * section_size(key_heads, head_bytes, l2_bytes);
 }
 
+/// Where tiles grow with their queries, as many heads as can go together, so that the longest tiles come first. Others
+/// go one key head at a time, which is kinder to L2, and only the end is sorted if they may differ at all.
 Schedule query_schedule(const Problem& problem, const ForwardConfig& config, std::int64_t l2_bytes) {
   const Shape& shape = problem.shape;
   const TileGrid grid{problem.stored_batch(), shape.heads, shape.heads / shape.key_heads,
                       ceil_div(shape.queries, config.block_queries()), static_cast<int>(tile_count(problem, config))};
-  return make_schedule(grid, section_heads(problem, l2_bytes));
+  if (!has_uneven_tiles(problem)) return make_schedule(grid, grid.group);
+  const Reach& reach = problem.scoring.reach;
+  const bool tiles_grow = problem.packed || (reach.right < shape.keys && reach.left >= shape.keys / 2);
+  const int heads = heads_in_cache(problem, l2_bytes);
+  return tiles_grow ? make_schedule(grid, heads) : make_schedule(grid, grid.group, heads);
 }
 
 /// A box is one panel of a slot. Its rows are in groups of eight, since a box has at most 256 along a dimension.
@@ -44,13 +50,13 @@ TensorMap map_staged_values(const Problem& problem, const runtime::Stream& strea
 }
 
 void launch_hopper(const Problem& problem, const ForwardArguments& common, const runtime::Launch& launch,
-                   runtime::Stream& stream, void* workspace) {
+                   const Cut& cut, runtime::Stream& stream, void* workspace) {
   const auto config = launch.kernel.config<ForwardConfig>();
   const Shape& shape = problem.shape;
-  const bool counts_tiles = common.schedule.tiles > launch.blocks && has_uneven_tiles(problem);
+  const bool counts_tiles = common.pieces.first_tile + cut.pieces() > launch.blocks && has_uneven_tiles(problem);
   const int tile_units = config.head_bytes() / 2;  // Two int8 count as one element.
   const int head_units = config.int8_scores != 0 ? tile_units : shape.head_size;
-  const HopperForwardArguments arguments{
+  HopperForwardArguments arguments{
       .q = map_tiles(problem, stream, common.q, {shape.heads, shape.queries, head_units}, config.block_queries(),
                      tile_units),
       .k = map_tiles(problem, stream, common.k, {shape.key_heads, shape.keys, head_units}, config.block_keys,
@@ -60,6 +66,14 @@ void launch_hopper(const Problem& problem, const ForwardArguments& common, const
                                        config.block_keys, config.value_size),
       .common = common,
       .tiles_taken = counts_tiles ? static_cast<int*>(workspace) : nullptr};
+  if (config.stored_columns != 0) {
+    arguments.out =
+        map_tiles(problem, stream, common.out, {shape.heads, shape.queries, shape.value_size}, 16, config.value_size);
+    if (cut.tiles != 0) {
+      arguments.pieces = stream.encode(map_shape(
+          common.pieces.out, cut.pieces(), {1, config.block_queries(), config.value_size}, 16, config.value_size));
+    }
+  }
   if (counts_tiles && !problem.packed) stream.clear(workspace, sizeof(int));
   stream.launch(launch, &arguments);
 }
@@ -68,12 +82,14 @@ void launch_hopper(const Problem& problem, const ForwardArguments& common, const
 
 void launch(const Problem& problem, const runtime::Plan& plan, runtime::Stream& stream, void* workspace) {
   if (plan.launches.empty()) return;
-  const runtime::Launch& forward = plan.launches.back();
+  const Cut cut = Join::cut_of(plan);
+  const runtime::Launch& forward = *(plan.launches.end() - (cut.tiles == 0 ? 1 : 2));
   const auto config = forward.kernel.config<ForwardConfig>();
   ForwardArguments arguments{.shape = problem.shape,
                              .scoring = problem.scoring,
                              .schedule = query_schedule(problem, config, stream.device().l2_bytes),
                              .lead = lead_rows(config, problem.shape.queries),
+                             .pieces = {},
                              .mask_summary = {},
                              .q = problem.q,
                              .k = problem.k,
@@ -82,6 +98,8 @@ void launch(const Problem& problem, const runtime::Plan& plan, runtime::Stream& 
                              .lse = problem.lse,
                              .query_blocks = nullptr,
                              .terms = {}};
+  const Join join(config, cut);
+  arguments.pieces = join.pieces(arguments.schedule.tiles, static_cast<std::byte*>(workspace) + plan.workspace_bytes);
   if (problem.packed) {
     arguments.query_blocks =
         query_blocks(*problem.packed, config)
@@ -95,10 +113,11 @@ void launch(const Problem& problem, const runtime::Plan& plan, runtime::Stream& 
     Preparation(problem, config, preparation_offset(problem, config)).launch(stream, workspace, arguments);
   }
   if (forward.kernel.source == &forward_kernel(Family::hopper, precision_of(config))) {
-    launch_hopper(problem, arguments, forward, stream, workspace);
+    launch_hopper(problem, arguments, forward, cut, stream, workspace);
   } else {
     stream.launch(forward, &arguments);
   }
+  join.launch(plan, stream, arguments);
 }
 
 }  // namespace warpfit::attn

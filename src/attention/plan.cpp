@@ -12,6 +12,7 @@
 #include "attention/preparation.hpp"
 #include "attention/problem.hpp"
 #include "attention/tiling.hpp"
+#include "attention/workload.hpp"
 #include "core/errors.hpp"
 
 namespace warpfit::attn {
@@ -56,54 +57,43 @@ int spare_registers(const ForwardConfig& config) {
 
 /// Whether a consumer of the exact kernel holds its output, its scores and its weights without spilling.
 bool fits_consumer_registers(const ForwardConfig& config) {
-  const int fragments = config.value_size / 2 + config.block_keys / 2 + weight_registers(config);
+  const int fragments = config.value_size / 2 + (config.block_keys + config.early_keys) / 2 + weight_registers(config);
   return fragments + spare_registers(config) <= (config.warps == 8 ? 240 : 160);
 }
 
 /// Takes the longest key block that fits. A longer one spreads the cost of barriers and of softmax's bookkeeping.
 ForwardConfig fit_hopper(ForwardConfig config, const DeviceInfo& device, int warps, int most_keys = 128) {
   config.warps = warps;
+  config.early_keys = 0;
   config.stages = 2;
   const auto fits = [&] { return ForwardStorage(config).end <= device.shared_bytes_per_block; };
-  // Blocks of 128 queries are better off with keys that divide theirs than with 16 keys more.
-  for (const int block_keys : {128, 96, warps == 8 ? 64 : 80, 64, 32}) {
+  for (const int block_keys : {128, 96, 64, 32}) {
     config.block_keys = block_keys;
     if (block_keys <= most_keys && fits_consumer_registers(config) && fits()) break;
   }
+  // One other consumer cannot cover a softmax that starts only after p v.
+  config.early_keys = warps == 8 ? config.block_keys / 2 : 0;
+  if (!fits_consumer_registers(config)) config.early_keys = 0;
   // A second stage lets the next tile's queries arrive while this tile's are in use.
   config.query_stages = 2;
   if (!fits()) config.query_stages = 1;
+  // The output passes through what is left, in as few steps as can be.
+  const int panel = tile::swizzle_bytes(2 * config.value_size) / 2;
+  for (config.stored_columns = config.value_size; config.stored_columns > 0 && !fits();) config.stored_columns -= panel;
   return config;
 }
 
-/// How many scores the busiest SM computes, padding included. Packed sequences count as if all had the mean length.
-double scores_on_busiest_sm(const Problem& problem, const ForwardConfig& config, int sm_count) {
-  const Shape& shape = problem.shape;
-  const int sequences = problem.packed ? std::max(shape.batch, 1) : 1;
-  const Band band(ceil_div(shape.queries, sequences), ceil_div(shape.keys, sequences), problem.scoring.reach);
-  const int rows = config.block_queries();
-  const int blocks = ceil_div(band.queries, rows);
-  const auto keys_of = [&](int block) {
-    const int first = block * rows - lead_rows(config, band.queries);
-    const Range keys = band.keys_of_any({first, std::min(first + rows, band.queries)});
-    const int key_blocks = ceil_div(std::max(keys.end, 0), config.block_keys) - keys.begin / config.block_keys;
-    return 1.0 * std::max(key_blocks, 1) * config.block_keys;
-  };
-  const double longest = keys_of(blocks - 1);
-  const double rounds = 1.0 * shape.batch * shape.heads * blocks / sm_count;
-  if (!has_uneven_tiles(problem)) return rows * longest * std::ceil(rounds);
-  return rows * std::max(longest, rounds * (keys_of(0) + 2 * keys_of(blocks / 2) + longest) / 4);
-}
-
-/// A consumer's softmax takes longer than its products, the more so the narrower the head. Two other consumers cover
-/// that, and one does not; but blocks of 192 queries waste more of short sequences.
+/// Three consumers keep the tensor cores busier than two, the more so the narrower the head; but blocks of 192 queries
+/// waste more of short sequences, and spread over fewer SMs.
 ForwardConfig choose_hopper(const Problem& problem, const ForwardConfig& config, const DeviceInfo& device) {
   const ForwardConfig two = fit_hopper(config, device, 8);
   const ForwardConfig three = fit_hopper(config, device, 12);
   if (three.block_keys < 64 || config.value_size > 128) return two;
-  const double gain = 1.0 + 28.0 / (config.head_size + config.value_size);
-  const auto scores = [&](const ForwardConfig& each) { return scores_on_busiest_sm(problem, each, device.sm_count); };
-  return scores(three) < gain * scores(two) ? three : two;
+  const Workload of_two(problem, Family::hopper, two, device.sm_count);
+  const Workload of_three(problem, Family::hopper, three, device.sm_count);
+  // Packed sequences may have any lengths. Once they fill the GPU, three lose little on short ones.
+  if (problem.packed && of_three.tiles() >= std::int64_t{2} * device.sm_count) return three;
+  return of_three.time(of_three.best_cut()) < of_two.time(of_two.best_cut()) ? three : two;
 }
 
 /// Any setting gives a tiling that fits, so some give the same.
@@ -115,8 +105,21 @@ ForwardConfig tune_hopper(const ForwardConfig& chosen, const DeviceInfo& device,
   return fit_hopper(chosen, device, three ? 12 : 8, most_keys.value_or(128));
 }
 
-std::optional<runtime::Launch> plan_hopper(const Problem& problem, const DeviceInfo& device, const Pin& pin,
-                                           Precision precision, runtime::Plan& plan) {
+/// The forward kernel's launch, and the tiles that it cuts.
+struct Forward {
+  runtime::Launch launch;
+  Cut cut;
+};
+
+Cut choose_cut(const Problem& problem, Family family, const ForwardConfig& config, int slots, const Pin& pin) {
+  if (!config.takes_pieces()) return {};
+  const Workload workload(problem, family, config, slots);
+  const auto parts = pin.setting("parts", {1, 2, 4});
+  return parts ? workload.cut_into(*parts) : workload.best_cut();
+}
+
+std::optional<Forward> plan_hopper(const Problem& problem, const DeviceInfo& device, const Pin& pin,
+                                   Precision precision, runtime::Plan& plan) {
   ForwardConfig config = base_config(problem, device, Family::hopper, precision);
   const runtime::KernelSource& source = forward_kernel(Family::hopper, precision_of(config));
   const auto given = [](bool is_read, const Matrices& tensor) { return is_read ? tensor : Matrices{}; };
@@ -129,7 +132,8 @@ std::optional<runtime::Launch> plan_hopper(const Problem& problem, const DeviceI
   }
   config = config.has_footer() ? coded_tiling(config, device, pin)
                                : tune_hopper(choose_hopper(problem, config, device), device, pin);
-  const std::int64_t tiles = tile_count(problem, config);
+  const Cut cut = choose_cut(problem, Family::hopper, config, device.sm_count, pin);
+  const std::int64_t tiles = tile_count(problem, config) - cut.tiles + cut.pieces();
   const runtime::Launch launch{runtime::Kernel::of(source, config, warpgroup_size + config.warps * warp_size, 1),
                                std::min<std::int64_t>(tiles, device.sm_count), ForwardStorage(config).end};
   if (const auto refusal = launch_refusal(launch, device)) {
@@ -137,7 +141,7 @@ std::optional<runtime::Launch> plan_hopper(const Problem& problem, const DeviceI
     return std::nullopt;
   }
   if (tiles > device.sm_count && has_uneven_tiles(problem)) plan.workspace_bytes = summary_offset;
-  return launch;
+  return Forward{launch, cut};
 }
 
 // The portable family.
@@ -212,7 +216,7 @@ std::optional<ForwardConfig> fit_portable(const Problem& problem, const DeviceIn
   return std::nullopt;
 }
 
-runtime::Launch plan_portable(const Problem& problem, const DeviceInfo& device, const Pin& pin, Precision precision) {
+Forward plan_portable(const Problem& problem, const DeviceInfo& device, const Pin& pin, Precision precision) {
   std::optional<ForwardConfig> config = fit_portable(problem, device, precision);
   if (!config) {
     core::reject(Problem::operation, "head size ", problem.shape.head_size, " does not fit the ",
@@ -225,13 +229,17 @@ runtime::Launch plan_portable(const Problem& problem, const DeviceInfo& device, 
     core::reject(Problem::operation, "WARPFIT_KERNEL names tiles that do not fit ", device.name,
                  "; unset it to run this call");
   }
-  return {runtime::Kernel::of(forward_kernel(Family::portable, precision_of(*config)), *config,
-                              config->warps * warp_size, 1),
-          tile_count(problem, *config) * config->value_chunks, ForwardStorage(*config).tiles_end};
+  const int slots = std::max(device.sm_count * resident_blocks(*config, device) / config->value_chunks, 1);
+  const Cut cut = choose_cut(problem, Family::portable, *config, slots, pin);
+  return {{runtime::Kernel::of(forward_kernel(Family::portable, precision_of(*config)), *config,
+                               config->warps * warp_size, 1),
+           (tile_count(problem, *config) - cut.tiles + cut.pieces()) * config->value_chunks,
+           ForwardStorage(*config).tiles_end},
+          cut};
 }
 
-runtime::Launch plan_forward(const Problem& problem, const DeviceInfo& device, const Pin& pin, Precision precision,
-                             runtime::Plan& plan) {
+Forward plan_forward(const Problem& problem, const DeviceInfo& device, const Pin& pin, Precision precision,
+                     runtime::Plan& plan) {
   if (!allows(pin, Family::hopper, precision)) {
     plan.passed_over.push_back({forward_kernel(Family::hopper, precision).name, "WARPFIT_KERNEL names another"});
   } else if (const auto launch = plan_hopper(problem, device, pin, precision, plan)) {
@@ -245,7 +253,7 @@ runtime::Launch plan_forward(const Problem& problem, const DeviceInfo& device, c
 
 runtime::Plan plan_in(Precision precision, const Problem& problem, const DeviceInfo& device, const Pin& pin,
                       runtime::Plan plan) {
-  const runtime::Launch forward = plan_forward(problem, device, pin, precision, plan);
+  const auto [forward, cut] = plan_forward(problem, device, pin, precision, plan);
   const auto config = forward.kernel.config<ForwardConfig>();
   if (tile_count(problem, config) > max_tiles) {
     core::reject(Problem::operation, "q has ", tile_count(problem, config), " blocks of ", config.block_queries(),
@@ -259,6 +267,7 @@ runtime::Plan plan_in(Precision precision, const Problem& problem, const DeviceI
   if (Preparation::is_needed(problem, config))
     Preparation(problem, config, preparation_offset(problem, config)).plan(plan);
   plan.launches.push_back(forward);
+  Join(config, cut).plan(problem, plan);
   return plan;
 }
 
@@ -278,7 +287,9 @@ ForwardConfig hopper_tiling(const Problem& problem, const ForwardConfig& config,
 ForwardConfig packed_hopper_config(Problem problem, const DeviceInfo& device) {
   problem.packed.emplace();
   const ForwardConfig config = base_config(problem, device, Family::hopper, Precision::exact);
-  return fit_hopper(config, device, std::max(config.head_size, config.value_size) <= 96 ? 12 : 8);
+  ForwardConfig fitted = fit_hopper(config, device, std::max(config.head_size, config.value_size) <= 96 ? 12 : 8);
+  fitted.stored_columns = 0;
+  return fitted;
 }
 
 runtime::Plan plan(const Problem& problem, const DeviceInfo& device, const Pin& pin) {

@@ -221,7 +221,7 @@ TEST_F(Launching, ChecksTheWorkspace) {
 TEST_F(Launching, HoldsALaunchToTheImitatedLimits) {
   runtime::Gpu& gpu = runtime::gpu(device(h100).index);
   const runtime::Fit fit = runtime::fit(runtime::find_profile("t4").device, gpu.info(), runtime::Nvrtc(library).info());
-  const runtime::Launch planned = plan(attn::check(place(memory, h100), {}), fit.device, {}).launches.back();
+  const runtime::Launch planned = plan(attn::check(place(memory, h100), {}), fit.device, {}).launches.front();
   runtime::Stream stream(gpu, fit, nullptr);
   const auto refused = [&](auto change, const char* words) {
     runtime::Launch launch = planned;

@@ -170,7 +170,7 @@ class HopperBackward {
   WARPFIT_DEVICE void announce(int index, const SequenceTile& work, bool unseen) const {
     values_.acquire();
     if (!ptx::elect_one()) return;
-    tile_message().write(index / Config.chunks, work);
+    tile_message().write(work);
     write_words(tile_details(), index % Config.chunks, unseen);
   }
 

@@ -17,7 +17,8 @@ class QuantizedForward : public HopperForward<Config> {
  public:
   WARPFIT_DEVICE explicit QuantizedForward(SharedAddress shared) : Base(shared), bias_{shared + Base::storage().bias} {}
 
-  WARPFIT_DEVICE void consume(const ForwardArguments& arguments, int warp) {
+  WARPFIT_DEVICE void consume(const HopperForwardArguments& all, int warp) {
+    const ForwardArguments& arguments = all.common;
     fill_bias_tile();
     for (SequenceTile work; (work = this->receive_tile(arguments)).exists;) {
       Rows rows(arguments, work, warp);

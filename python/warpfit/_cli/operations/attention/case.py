@@ -149,7 +149,8 @@ class Workload:
             torch.randn(shape, dtype=DTYPES[case.dtype], device=device, generator=generator) for shape in case.shapes()
         ]
         self.options = case.options(device)
-        self.kernel = warpfit.explain(warpfit.attention, *self.operands, **self.options).kernels[-1].name
+        kernels = warpfit.explain(warpfit.attention, *self.operands, **self.options).kernels
+        self.kernel = next(kernel.name for kernel in kernels if kernel.name.startswith("attention_forward"))
         self._copies = rotate(self.operands)
         heads = spread_evenly(case.batch * case.heads, _SAMPLED_HEADS)
         self.heads = [divmod(head, case.heads) for head in heads]

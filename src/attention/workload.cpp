@@ -1,0 +1,93 @@
+#include "attention/workload.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace warpfit::attn {
+namespace {
+
+// These fit the times of 90 random problems on an H200 to about 4%.
+constexpr double column_time = 2.7e-4;  // Of one score, for each column of q and of v.
+constexpr double keys_to_start_a_tile = 180.0;
+constexpr double time_to_join = 3500.0;
+constexpr double time_per_joined_element = 1.4e-4;
+
+/// Bounds the workspace. Finer pieces would even out little more.
+constexpr int most_pieces_per_slot = 4;
+
+/// A softmax takes as long as the products of some number of columns, which falls as more consumers cover it. The
+/// slower of the two sets the pace, and both where they are close. mma.sync has half the speed of wgmma.
+double score_time(Family family, const ForwardConfig& config) {
+  const double products = (config.head_size + config.value_size) * config.value_chunks;
+  if (family == Family::portable) return 2 * column_time * products;
+  const double softmax = config.warps == 8 ? 215.0 : 150.0;
+  const auto fourth_power = [](double x) { return x * x * x * x; };
+  return column_time * std::sqrt(std::sqrt(fourth_power(products) + fourth_power(softmax)));
+}
+
+}  // namespace
+
+Workload::Workload(const Problem& problem, Family family, const ForwardConfig& config, int slots)
+    : config_(config), slots_(slots), key_time_(config.block_queries() * score_time(family, config)) {
+  const Shape& shape = problem.shape;
+  const int sequences = problem.packed ? std::max(shape.batch, 1) : 1;
+  const Band band(ceil_div(shape.queries, sequences), ceil_div(shape.keys, sequences), problem.scoring.reach);
+  const int rows = config.block_queries();
+  const int blocks = ceil_div(band.queries, rows);
+  const auto key_blocks = [&](int block) {
+    const int first = block * rows - lead_rows(config, band.queries);
+    const Range keys = band.keys_of_any({first, std::min(first + rows, band.queries)});
+    return keys.empty() ? 1 : ceil_div(keys.end, config.block_keys) - keys.begin / config.block_keys;
+  };
+  const int first = key_blocks(0);
+  const int middle = key_blocks(blocks / 2);
+  const int last = key_blocks(blocks - 1);
+  tiles_ = std::int64_t{shape.batch} * shape.heads * blocks;
+  fewest_ = std::min({first, middle, last});
+  most_ = std::max({first, middle, last});
+  mean_ = (first + 2.0 * (key_blocks((blocks - 1) / 2) + middle) + last) / 6;
+}
+
+double Workload::tile_time(double blocks) const {
+  return (blocks * config_.block_keys + keys_to_start_a_tile) * key_time_;
+}
+
+// What tiles have beyond the shortest spreads evenly, since the longest come first. The rest goes in whole rounds.
+double Workload::time(const Cut& cut) const {
+  const auto rounds = [&](std::int64_t count) { return static_cast<double>(ceil_div<std::int64_t>(count, slots_)); };
+  const double spread = (tile_time(mean_) - tile_time(fewest_)) * static_cast<double>(tiles_) / slots_;
+  const double all = spread + rounds(tiles_ - cut.tiles) * tile_time(fewest_) +
+                     rounds(cut.pieces()) * tile_time(ceil_div(fewest_, cut.parts));
+  const double longest = tile_time(cut.tiles == tiles_ ? ceil_div(most_, cut.parts) : most_);
+  const double joined = 1.0 * cut.pieces() * config_.block_queries() * config_.value_size * config_.value_chunks;
+  return std::max(all, longest) + (cut.tiles == 0 ? 0.0 : time_to_join + joined * time_per_joined_element);
+}
+
+Cut Workload::cut_into(int parts) const {
+  if (parts < 2 || !config_.takes_pieces()) return {};
+  const auto is_small = [&](std::int64_t tiles) {
+    return tiles * parts <= std::int64_t{most_pieces_per_slot} * slots_;
+  };
+  if (!is_small(tiles_ % slots_)) return {};
+  const Cut last_round{static_cast<int>(tiles_ % slots_), parts};
+  if (!is_small(tiles_)) return last_round;
+  const Cut all{static_cast<int>(tiles_), parts};
+  return time(all) < time(last_round) ? all : last_round;
+}
+
+Cut Workload::best_cut() const {
+  Cut best;
+  if (tile_time(most_) - tile_time(1) < time_to_join) return best;
+  double least = time(best);
+  for (const int parts : {2, 3, 4, 5, 6, 8, 11, 16, 22, 32}) {
+    if (parts > most_) break;
+    const Cut cut = cut_into(parts);
+    if (const double own = time(cut); own < least) {
+      best = cut;
+      least = own;
+    }
+  }
+  return best;
+}
+
+}  // namespace warpfit::attn

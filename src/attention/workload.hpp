@@ -1,0 +1,39 @@
+// Estimates how long the forward kernel's tiles keep the busiest SM, and cuts tiles into pieces where that is shorter.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/forward_kernels.hpp"
+#include "attention/join.hpp"
+#include "attention/problem.hpp"
+
+namespace warpfit::attn {
+
+/// A problem's tiles on a GPU that works on `slots` at once. Packed sequences count as if all had the mean length.
+class Workload {
+ public:
+  Workload(const Problem& problem, Family family, const ForwardConfig& config, int slots);
+
+  [[nodiscard]] std::int64_t tiles() const { return tiles_; }
+
+  /// In nanoseconds, if the SMs were an H200's. Slower ones gain more from a cut than this says.
+  [[nodiscard]] double time(const Cut& cut) const;
+
+  /// The cut into `parts` that takes the least time. It may be of no tile.
+  [[nodiscard]] Cut cut_into(int parts) const;
+  [[nodiscard]] Cut best_cut() const;
+
+ private:
+  [[nodiscard]] double tile_time(double blocks) const;
+
+  ForwardConfig config_;
+  int slots_;
+  double key_time_;  // For a whole tile.
+  std::int64_t tiles_;
+  // The key blocks of a tile:
+  int fewest_;
+  int most_;
+  double mean_;
+};
+
+}  // namespace warpfit::attn
