@@ -208,7 +208,11 @@ def test_matrix_loads(check, architecture, transposed):
 
 @pytest.mark.parametrize(
     ("architecture", "dtype", "depth"),
-    [("compute_75", torch.half, 8), *((name, dtype, 16) for name in ("compute_80", "sm_90a") for dtype in ELEMENTS)],
+    [
+        ("compute_75", torch.half, 8),
+        ("compute_80", torch.bfloat16, 8),
+        *((name, dtype, 16) for name in ("compute_80", "sm_90a") for dtype in ELEMENTS),
+    ],
     ids=str,
 )
 def test_warp_products(check, architecture, dtype, depth):

@@ -33,3 +33,9 @@ def test_a_kernel_that_started_on_time_does_not_wait_for_its_turn(check):
 def test_a_flag_hands_data_over(check, architecture):
     probe = Probe("flag_hand_over", architecture, threads=64, header="beyond_block.cuh")
     check(probe, torch.tensor([12345, 0]), torch.tensor([2, 12345, 12345, 1]))
+
+
+@EVERY_GPU
+def test_a_word_hands_itself_over(check, architecture):
+    probe = Probe("word_hand_over", architecture, threads=64, header="beyond_block.cuh")
+    check(probe, torch.tensor([2**40 + 7, 0]), torch.tensor([2, 2**40 + 7]))

@@ -24,3 +24,11 @@ def test_sums_of_pairs(check, dtype, architecture):
     given = (torch.randn(256, 2, 2) * 2.0 ** torch.randint(-20, 14, (256, 1, 2))).to(dtype)
     probe = Probe(f"packed_sums<{ELEMENTS[dtype]}>", architecture, threads=256, header="packed.cuh")
     check(probe, given, given[:, 0] + given[:, 1])
+
+
+@EVERY_GPU
+def test_maxima_of_halves(check, architecture):
+    given = words(64, 2)
+    halves = given.view(torch.int16).long() & 0xFFFF
+    expected = torch.maximum(halves[:, :2], halves[:, 2:]).short()
+    check(Probe("packed_maxima", architecture, threads=64, header="packed.cuh"), given, expected)

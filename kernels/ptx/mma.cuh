@@ -26,11 +26,20 @@ WARPFIT_DEVICE void mma_16x8x16(float* sums, const Words<4>& a, uint32_t b0, uin
 #undef WARPFIT_MMA
 }
 
-/// Turing's shape, in fp16.
+/// Turing's shape. For bf16 it needs Feature::bfloat16.
+template <Element Type = Element::float16>
 WARPFIT_DEVICE void mma_16x8x8(float* sums, uint32_t a0, uint32_t a1, uint32_t b) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(a0), "r"(a1), "r"(b));
+#define WARPFIT_MMA(type)                                                                                              \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                     \
+      : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (Type == Element::float16) {
+    WARPFIT_MMA("f16");
+  } else {
+    static_assert(Type == Element::bfloat16);
+    WARPFIT_MMA("bf16");
+  }
+#undef WARPFIT_MMA
 }
 
 }  // namespace warpfit::ptx

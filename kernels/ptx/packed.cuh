@@ -17,6 +17,9 @@ WARPFIT_DEVICE uint32_t dot_halves(uint32_t a, uint32_t b, uint32_t sum) {
   return sum;
 }
 
+/// The larger of each two unsigned halves.
+WARPFIT_DEVICE uint32_t max_halves(uint32_t a, uint32_t b) { return __vmaxu2(a, b); }
+
 /// Adds two pairs of 16-bit numbers, rounding to nearest even. For bf16 it needs Feature::bfloat16.
 template <Element Type>
 WARPFIT_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {

@@ -23,6 +23,23 @@ WARPFIT_DEVICE uint64_t exchange(uint64_t* flag, uint64_t value) {
   return before;
 }
 
+/// Whole words among the threads of one GPU, for a value that is its own flag. These order no other access.
+WARPFIT_DEVICE uint64_t load_relaxed(const uint64_t* word) {
+  uint64_t value;
+  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+WARPFIT_DEVICE void store_relaxed(uint64_t* word, uint64_t value) {
+  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+WARPFIT_DEVICE uint64_t exchange_relaxed(uint64_t* word, uint64_t value) {
+  uint64_t before;
+  asm volatile("atom.relaxed.gpu.global.exch.b64 %0, [%1], %2;" : "=l"(before) : "l"(word), "l"(value) : "memory");
+  return before;
+}
+
 /// Orders this thread's earlier accesses before its later ones, as every GPU sees them.
 WARPFIT_DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 

@@ -60,5 +60,6 @@ WARPFIT_DEVICE void grow_registers() {
 /// Emits nothing. Keeps the compiler from moving accesses to this register across a fence or a wait, or out of a loop.
 WARPFIT_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 WARPFIT_DEVICE void pin_register(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+WARPFIT_DEVICE void pin_register(const uint8_t*& value) { asm volatile("" : "+l"(value)::"memory"); }
 
 }  // namespace warpfit::ptx

@@ -11,8 +11,8 @@
 namespace warpfit::ptx {
 
 /// Starts sums = a b, or sums += a b. `a` and `b` are matrix descriptors. An operand that is not transposed has its
-/// 16 summed elements next to each other in shared memory. `Columns` is a multiple of 16 up to 256, or 40, 72, 104 or
-/// 136.
+/// 16 summed elements next to each other in shared memory. `Columns` is a multiple of 16 up to 256, or 8, 40, 72, 104
+/// or 136.
 template <Element Type, int Columns, bool TransposeA, bool TransposeB>
 WARPFIT_DEVICE void wgmma(float (&sums)[Columns / 2], uint64_t a, uint64_t b, bool accumulate) {
   static_assert(bytes_of(Type) == 2 || !(TransposeA || TransposeB));

@@ -12,6 +12,7 @@ struct WgmmaWidth;
 // clang-format off
 #define WARPFIT_EIGHT_NAMES(a, b, c, d, e, f, g, h) \
   ", %" #a ", %" #b ", %" #c ", %" #d ", %" #e ", %" #f ", %" #g ", %" #h
+#define WARPFIT_NAMES_8 "%0, %1, %2, %3"
 #define WARPFIT_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define WARPFIT_NAMES_32 WARPFIT_NAMES_16 WARPFIT_EIGHT_NAMES(8, 9, 10, 11, 12, 13, 14, 15)
 #define WARPFIT_NAMES_48 WARPFIT_NAMES_32 WARPFIT_EIGHT_NAMES(16, 17, 18, 19, 20, 21, 22, 23)
@@ -37,6 +38,7 @@ struct WgmmaWidth;
 #define WARPFIT_INTEGER(sum) "+r"(reinterpret_cast<int&>(sum))
 #define WARPFIT_FOUR_SUMS(as, i) as(sums[i]), as(sums[i + 1]), as(sums[i + 2]), as(sums[i + 3])
 #define WARPFIT_EIGHT_SUMS(as, i) WARPFIT_FOUR_SUMS(as, i), WARPFIT_FOUR_SUMS(as, i + 4)
+#define WARPFIT_SUMS_8(as) WARPFIT_FOUR_SUMS(as, 0)
 #define WARPFIT_SUMS_16(as) WARPFIT_EIGHT_SUMS(as, 0)
 #define WARPFIT_SUMS_32(as) WARPFIT_SUMS_16(as), WARPFIT_EIGHT_SUMS(as, 8)
 #define WARPFIT_SUMS_48(as) WARPFIT_SUMS_32(as), WARPFIT_EIGHT_SUMS(as, 16)
@@ -110,6 +112,7 @@ WARPFIT_WGMMA_WIDTH(208, 104, 105, 106, 107, 108, 109, 110)
 WARPFIT_WGMMA_WIDTH(224, 112, 113, 114, 115, 116, 117, 118)
 WARPFIT_WGMMA_WIDTH(240, 120, 121, 122, 123, 124, 125, 126)
 WARPFIT_WGMMA_WIDTH(256, 128, 129, 130, 131, 132, 133, 134)
+WARPFIT_WGMMA_WIDTH(8, 4, 5, 6, 7, 8, 9, 10)
 WARPFIT_WGMMA_WIDTH(40, 20, 21, 22, 23, 24, 25, 26)
 WARPFIT_WGMMA_WIDTH(72, 36, 37, 38, 39, 40, 41, 42)
 WARPFIT_WGMMA_WIDTH(104, 52, 53, 54, 55, 56, 57, 58)

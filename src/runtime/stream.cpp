@@ -28,6 +28,7 @@ CUtensorMapDataType unsigned_type_of(int bytes) {
 
 CUtensorMapSwizzle swizzle_of(int bytes) {
   switch (bytes) {
+    case 16: return CU_TENSOR_MAP_SWIZZLE_NONE;
     case 32: return CU_TENSOR_MAP_SWIZZLE_32B;
     case 64: return CU_TENSOR_MAP_SWIZZLE_64B;
     case 128: return CU_TENSOR_MAP_SWIZZLE_128B;

@@ -23,7 +23,7 @@ struct TensorMapShape {
   std::array<std::uint64_t, 5> sizes{};
   std::array<std::uint64_t, 4> stride_bytes{};  // Of all but the innermost dimension.
   std::array<std::uint32_t, 5> box{};
-  int swizzle_bytes = 128;  // 32, 64 or 128.
+  int swizzle_bytes = 128;  // 32, 64 or 128, or 16 for none.
 };
 
 class Gpu;

@@ -68,13 +68,13 @@ void mma_16x8x16(Element type, float* sums, const Words<4>& a, uint32_t b0, uint
   mma("mma_16x8x16", type, 16, {a, {{b0, b1}}, sums});
 }
 
+void mma_16x8x8(float* sums, uint32_t a0, uint32_t a1, uint32_t b) {
+  mma("mma_16x8x8", Element::float16, 8, {{{a0, a1}}, {{b}}, sums});
+}
+
 }  // namespace warpfit::emulator
 
 namespace warpfit::ptx {
-
-void mma_16x8x8(float* sums, uint32_t a0, uint32_t a1, uint32_t b) {
-  emulator::mma("mma_16x8x8", Element::float16, 8, {{{a0, a1}}, {{b}}, sums});
-}
 
 void mma_8x8x16(float* sums, uint32_t a, uint32_t b) {
   float rows[4] = {sums[0], sums[1]};

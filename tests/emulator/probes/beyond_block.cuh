@@ -57,4 +57,15 @@ WARPFIT_DEVICE void flag_hand_over(const Arguments& arguments) {
   }
 }
 
+/// The same with a word that is its own flag.
+WARPFIT_DEVICE void word_hand_over(const Arguments& arguments) {
+  auto* word = reinterpret_cast<uint64_t*>(arguments.output);
+  if (ptx::thread_index() == warp_size) {
+    ptx::store_relaxed(word, arguments.read<uint64_t>(0));
+  } else if (ptx::thread_index() == 0) {
+    while (ptx::load_relaxed(word) == 0) ptx::pause();
+    arguments.write(1, ptx::exchange_relaxed(word, 2));
+  }
+}
+
 }  // namespace warpfit::probes

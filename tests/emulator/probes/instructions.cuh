@@ -175,7 +175,7 @@ WARPFIT_DEVICE void warp_product(const Arguments& arguments) {
   if constexpr (Depth == 16) {
     ptx::mma_16x8x16<Type>(sums, a, b.word[0], b.word[1]);
   } else {
-    ptx::mma_16x8x8(sums, a.word[0], a.word[1], b.word[0]);
+    ptx::mma_16x8x8<Type>(sums, a.word[0], a.word[1], b.word[0]);
   }
   arguments.write_row(lane, sums[0], sums[1], sums[2], sums[3]);
 }

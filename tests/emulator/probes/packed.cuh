@@ -12,6 +12,11 @@ WARPFIT_DEVICE void packed_products(const Arguments& arguments) {
   arguments.write_row(thread, ptx::dot_bytes(word[0], word[1], word[2]), ptx::dot_halves(word[0], word[1], word[2]));
 }
 
+WARPFIT_DEVICE void packed_maxima(const Arguments& arguments) {
+  const auto [word] = arguments.read<Words<2>>(ptx::thread_index());
+  arguments.write(ptx::thread_index(), ptx::max_halves(word[0], word[1]));
+}
+
 template <Element Type>
 WARPFIT_DEVICE void packed_sums(const Arguments& arguments) {
   const auto [word] = arguments.read<Words<2>>(ptx::thread_index());

@@ -14,6 +14,10 @@ inline uint32_t dot_halves(uint32_t a, uint32_t b, uint32_t sum) {
   return sum + (a & 0xffffU) * (b & 0xffU) + (a >> 16U) * (b >> 8U & 0xffU);
 }
 
+inline uint32_t max_halves(uint32_t a, uint32_t b) {
+  return warpfit::max(a & 0xffff0000U, b & 0xffff0000U) | warpfit::max(a & 0xffffU, b & 0xffffU);
+}
+
 /// A float has more than twice their bits, so rounding twice gives the same sum.
 template <Element Type>
 uint32_t add_pairs(uint32_t a, uint32_t b) {

@@ -21,6 +21,10 @@ inline uint64_t exchange(uint64_t* flag, uint64_t value) {
   return __atomic_exchange_n(flag, value, __ATOMIC_ACQ_REL);
 }
 
+inline uint64_t load_relaxed(const uint64_t* word) { return load_acquire(word); }
+inline void store_relaxed(uint64_t* word, uint64_t value) { store_release(word, value); }
+inline uint64_t exchange_relaxed(uint64_t* word, uint64_t value) { return exchange(word, value); }
+
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 WARPFIT_NEEDS_SM_90 void fence_async_global();
 uint64_t nanoseconds();

@@ -58,5 +58,6 @@ void grow_registers() {
 // The host compiler already keeps a register in memory once a product has its address.
 inline void pin_register(float& /*value*/) {}
 inline void pin_register(uint32_t& /*value*/) {}
+inline void pin_register(const uint8_t*& /*value*/) {}
 
 }  // namespace warpfit::ptx
