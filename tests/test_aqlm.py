@@ -17,6 +17,7 @@ HALF = torch.float16
 UNUSUAL = [(3, 5, 3, 2), (2, 12, 4)]
 ONE_OF_EACH = pytest.mark.targets("cpu", "emulated-h100", "gpu")
 ROWS = (1, 3, 16, 130)  # Each has a kernel of its own.
+ROWS_AND_PINS = [*((rows, "") for rows in ROWS), (3, "table"), (20, ""), (130, "dequantize")]
 
 
 def kernels_of(x, layer):
@@ -42,18 +43,28 @@ def test_every_scheme_matches_the_dense_layer(target, scheme):
     ("scheme", "rows", "width", "height", "pin", "kernel"),
     [
         pytest.param("2x8", 1, 576, 75, "", "table", id="last-strip-short"),
-        pytest.param("2x8", 1, 576, 1100, "table:sms=1", "table", id="two-tables-and-many-features"),
+        pytest.param("2x8", 1, 576, 1100, "table:sms=1,tables=4", "table", id="four-tables-and-many-features"),
+        pytest.param("2x8", 1, 6464, 500, "table:sms=26,tables=2", "table", id="many-strips-joined"),
+        pytest.param("2x8", 3, 3392, 300, "table:sms=28,tables=2", "table", id="pairs-of-rows-joined"),
+        pytest.param("2x8", 3, 576, 300, "table:sms=1,tables=4", "table", id="pairs-of-rows-in-parts"),
         pytest.param("2x8", 3, 1088, 700, "mma:sms=1", "mma", id="idle-warp-and-many-passes"),
         pytest.param("2x8", 7, 576, 75, "", "mma", id="eight-rows"),
-        pytest.param((2, 7, 24), 2, 192, 40, "", "table", id="short-codes-and-an-odd-group"),
+        pytest.param((2, 7, 24), 2, 192, 40, "table", "table", id="short-codes-and-an-odd-group"),
         pytest.param("2x8", 19, 4160, 70, "mma:sms=4", "mma", id="two-strips-and-two-batches"),
         pytest.param("1x16", 2, 1024, 300, "mma:parts=5,sms=5", "mma", id="codebook-in-parts"),
         pytest.param("1x16", 16, 512, 150, "mma:parts=5,sms=5", "mma", id="shortest-ring"),
+        pytest.param("2x8", 7, 576, 166, "wgmma:sms=2,parts=1", "wgmma", id="idle-warps-and-a-short-step"),
+        pytest.param("2x8", 27, 1088, 150, "wgmma:parts=3", "wgmma", id="uneven-parts"),
+        pytest.param("2x8", 300, 192, 366, "wgmma:sms=4,rows=160,joins=1", "wgmma", id="shared-last-wave"),
+        pytest.param("1x8", 70, 384, 300, "wgmma:sms=1,rows=64", "wgmma", id="one-codebook-and-many-tiles"),
+        pytest.param((4, 6, 16), 20, 320, 40, "wgmma", "wgmma", id="four-short-codebooks"),
         pytest.param("2x8", 5, 1096, 20, "", "general", id="odd-width"),
         pytest.param("2x8", 130, 200, 75, "", "dequantize", id="many-rows"),
     ],
 )
 def test_the_edges_of_each_kernel(target, scheme, rows, width, height, pin, kernel, monkeypatch):
+    if kernel == "wgmma" and target.name == "gpu" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
     monkeypatch.setenv("WARPFIT_KERNEL", pin)
     layer = aqlm.random_layer(scheme, width, height, HALF, target.device)
     x, _ = amid_nans(aqlm.random_input(rows, layer))
@@ -62,8 +73,9 @@ def test_the_edges_of_each_kernel(target, scheme, rows, width, height, pin, kern
 
 
 @pytest.mark.targets("emulated-t4", "gpu-as-t4")
-@pytest.mark.parametrize("rows", [1, 3, 12])
-def test_2x8_runs_from_64_kib_of_shared_memory(target, rows):
+@pytest.mark.parametrize(("rows", "pin"), [(1, ""), (2, "table"), (3, ""), (12, "")])
+def test_2x8_runs_from_64_kib_of_shared_memory(target, rows, pin, monkeypatch):
+    monkeypatch.setenv("WARPFIT_KERNEL", pin)
     layer = aqlm.random_layer("2x8", 576, 75, HALF, target.device)
     x = aqlm.random_input(rows, layer)
     for gpu in (None, "rtx2080ti"):
@@ -80,12 +92,52 @@ def test_bf16_keeps_its_range(target):
     aqlm.check_linear(aqlm.random_input(3, layer) * 2.0**30, layer)
 
 
+@pytest.mark.targets("emulated-h100", "gpu")
+@pytest.mark.parametrize(("rows", "pin"), [(2, "table"), (20, "")])
+def test_bf16_keeps_its_range_where_it_holds_products_or_weights(target, rows, pin, monkeypatch):
+    if target.name == "gpu" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs tensor cores that take bf16")
+    monkeypatch.setenv("WARPFIT_KERNEL", pin)
+    layer = aqlm.random_layer("2x8", 256, 40, torch.bfloat16, target.device)
+    layer["codebooks"] *= 2.0**-30
+    layer["scales"] *= 2.0**-40
+    aqlm.check_linear(aqlm.random_input(rows, layer) * 2.0**70, layer)
+
+
+@pytest.mark.targets("emulated-h100", "gpu")
+@pytest.mark.parametrize("entry_scale", [2.0**-8, 2.0**12])
+def test_two_rows_of_a_table_keep_their_own_ranges(target, entry_scale, monkeypatch):
+    monkeypatch.setenv("WARPFIT_KERNEL", "table")
+    layer = aqlm.random_layer("2x8", 576, 40, HALF, target.device, bias=False)
+    layer["codebooks"] *= entry_scale
+    layer["scales"] /= entry_scale
+    x = aqlm.random_input(2, layer) * torch.tensor([[2.0**11], [2.0**-9]], dtype=HALF, device=target.device)
+    exact = aqlm.dense_linear(x, **layer)
+    errors = (warpfit.aqlm.linear(x, **layer) - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.max() < torch.finfo(HALF).eps
+
+
+@pytest.mark.targets("gpu")
+def test_strips_are_joined_alike_while_other_streams_take_the_sms(target):
+    layer = aqlm.random_layer("2x8", 11008, 4096, HALF, target.device)
+    x = aqlm.random_input(1, layer)
+    alone = aqlm.check_linear(x, layer)
+    torch.cuda.synchronize()
+    results = []
+    for stream in [torch.cuda.Stream() for _ in range(8)]:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+            results += [warpfit.aqlm.linear(x, **layer) for _ in range(100)]
+    torch.cuda.synchronize()
+    assert torch.stack(results).eq(alone).all()
+
+
 @pytest.mark.targets("gpu", "gpu-as-a100")
 @pytest.mark.parametrize("scheme", ["2x8", "1x16"])
 def test_layers_of_a_real_model(target, scheme):
     for width, height in ((4096, 11008), (11008, 4096)):
         layer = aqlm.random_layer(scheme, width, height, HALF, target.device)
-        for rows in (1, 16) if target.profile else (1, 4, 8, 16, 29, 300):
+        for rows in (1, 16) if target.profile else (1, 4, 8, 16, 29, 300, 1100):
             x = aqlm.random_input(rows, layer)
             assert torch.equal(aqlm.check_linear(x, layer), warpfit.aqlm.linear(x, **layer))
 
@@ -124,7 +176,7 @@ VIEWS = {
 @pytest.mark.parametrize("view", VIEWS)
 def test_each_operand_may_have_any_strides(target, view):
     layer = aqlm.random_layer("2x8", 128, 24, HALF, target.device)
-    for rows in ROWS if target.kind != "emulated" else (1, 3):
+    for rows in ROWS if target.kind != "emulated" else (1, 3, 20):
         x = aqlm.random_input(rows, layer)
         aqlm.check_linear(VIEWS[view](x), layer)
         for name, tensor in layer.items():
@@ -145,7 +197,8 @@ def test_offsets_past_2_to_the_31(target, vast_memory):
     layer = aqlm.random_layer("2x8", 128, 17, HALF, target.device)
     layer["codes"] = spread(vast_memory.view(torch.int8), layer["codes"], 0, 1)
     aqlm.check_linear(aqlm.random_input(1, layer), layer)
-    aqlm.check_linear(spread(vast_memory, aqlm.random_input(3, layer), 0, 0), layer)
+    for rows in (3, 17):
+        aqlm.check_linear(spread(vast_memory, aqlm.random_input(rows, layer), 0, 0), layer)
     aqlm.check_dequantize(layer)
 
 
@@ -168,8 +221,9 @@ def test_empty_sizes(target, rows, width, height):
 
 
 @ONE_OF_EACH
-@pytest.mark.parametrize("rows", ROWS)
-def test_scales_and_bias_are_optional_and_sums_are_wide(target, rows):
+@pytest.mark.parametrize(("rows", "pin"), ROWS_AND_PINS)
+def test_scales_and_bias_are_optional_and_sums_are_wide(target, rows, pin, monkeypatch):
+    monkeypatch.setenv("WARPFIT_KERNEL", pin)
     layer = aqlm.random_layer("2x8", 576, 24, HALF, target.device, bias=False)
     aqlm.check_linear(aqlm.random_input(rows, layer), layer | {"scales": None})
     layer["codebooks"].fill_(512.0)
@@ -178,8 +232,9 @@ def test_scales_and_bias_are_optional_and_sums_are_wide(target, rows):
 
 
 @ONE_OF_EACH
-@pytest.mark.parametrize("rows", ROWS)
-def test_a_nan_reaches_only_what_depends_on_it(target, rows):
+@pytest.mark.parametrize(("rows", "pin"), ROWS_AND_PINS)
+def test_a_nan_reaches_only_what_depends_on_it(target, rows, pin, monkeypatch):
+    monkeypatch.setenv("WARPFIT_KERNEL", pin)
     layer = aqlm.random_layer("2x8", 576, 24, HALF, target.device)
     layer["codes"][layer["codes"] == 0] = 1
     layer["codes"][5, -1, 1] = 0
@@ -193,7 +248,7 @@ def test_a_nan_reaches_only_what_depends_on_it(target, rows):
 @pytest.mark.parametrize("scheme", ["2x8", "1x16"])
 def test_calls_that_overlap_wait_for_their_input(target, scheme):
     layer = aqlm.random_layer(scheme, 4096, 4096, HALF, target.device, bias=False)
-    for rows in (1, 4):
+    for rows in (1, 4, 40):
         results = []
         for pause in (torch.cuda.synchronize, lambda: None):
             x = aqlm.random_input(rows, layer)

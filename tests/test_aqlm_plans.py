@@ -44,9 +44,17 @@ def test_published_schemes_decode_with_tuned_kernels_and_a_small_workspace(schem
     for gpu in PROFILES:
         for rows in (1, 2, 16):
             plan = _native.explain(*linear_call(scheme, rows), gpu)
-            assert plan["kernels"][0]["name"] in ("aqlm_table", "aqlm_mma"), plan["text"]
+            assert plan["kernels"][0]["name"] in ("aqlm_table", "aqlm_mma", "aqlm_wgmma"), plan["text"]
             assert plan["workspace_bytes"] <= 2 * 4096 * 11008 / 10, plan["text"]
-        assert _native.explain(*linear_call(scheme, 2048), gpu)["kernels"][1]["name"].startswith("gemm_")
+        many = _native.explain(*linear_call(scheme, 2048), gpu)["kernels"]
+        assert many[0]["name"] == "aqlm_wgmma" or many[1]["name"].startswith("gemm_")
+
+
+@pytest.mark.parametrize("rows", [17, 64, 100, 300, 2048])
+def test_hopper_never_writes_the_weights_of_2x8(rows):
+    for width, height in ((4096, 11008), (11008, 4096), (5120, 5120), (8192, 1024)):
+        plan = _native.explain(*linear_call("2x8", rows, width, height), "h100")
+        assert plan["kernels"][0]["name"] == "aqlm_wgmma", plan["text"]
 
 
 def test_sorted_codes_that_do_not_fit_the_gpu_are_passed_over():
@@ -68,7 +76,7 @@ def test_a_prepared_layer_is_a_problem_of_its_own():
     assert "fp16, bias, on" in plain
 
 
-MAIN_CALLS = [("2x8", 1), ("2x8", 4), ("2x8", 16), ("1x16", 1), ("1x16", 16), ("8x8g32", 1)]
+MAIN_CALLS = [("2x8", 1), ("2x8", 4), ("2x8", 16), ("2x8", 64), ("2x8", 2048), ("1x16", 1), ("1x16", 16), ("8x8g32", 1)]
 
 
 @pytest.mark.parametrize(

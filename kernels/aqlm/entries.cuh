@@ -84,41 +84,55 @@ class Entries {
       : global_(static_cast<const Words<4>*>(codebooks.data)),
         shared_(ptx::shuffle(ptx::shared_base(), 0)),
         origin_(C.parts > 1 ? ptx::shuffle(-part * C.part_entries() * entry_size, 0) : 0) {
-#pragma unroll 4
-    for (int index = ptx::thread_index(); index < distinct_chunks; index += C.warps * warp_size) {
-      const int source = replicated ? index % books * book_chunks + index / books
-                                    : (part * C.part_entries() * C.entry_chunks() + index) % uint32_t{all_chunks};
-      if constexpr (copies_async) {
-        ptx::copy_async(address_of_copy(index, 0), global_ + source, true);
-      } else {
-        ptx::store_shared(address_of_copy(index, 0), ptx::load_global<Words<4>>(global_ + source));
+    if constexpr (replicated) {
+      if (has_first_chunk()) first_chunk_ = load_distinct(ptx::thread_index());
+      ptx::sync_warp();  // Or the assembler moves that load behind the caller's.
+#pragma unroll 8
+      for (int first = C.warps * warp_size; first < distinct_chunks; first += C.warps * warp_size) {
+        const int index = min(first + ptx::thread_index(), distinct_chunks - 1);
+        const Words<4> chunk = load_distinct(index);
+        if (index == first + ptx::thread_index()) store_copies(index, chunk);
       }
+    } else {
+#pragma unroll 4
+      for (int index = ptx::thread_index(); index < distinct_chunks; index += C.warps * warp_size) {
+        const int source = (part * C.part_entries() * C.entry_chunks() + index) % uint32_t{all_chunks};
+        if constexpr (copies_async) {
+          ptx::copy_async(address_of_copy(index, 0), global_ + source, true);
+        } else {
+          ptx::store_shared(address_of_copy(index, 0), ptx::load_global<Words<4>>(global_ + source));
+        }
+      }
+      if constexpr (copies_async) ptx::commit_copies();
     }
-    if constexpr (copies_async) ptx::commit_copies();
   }
 
   /// A barrier of the block, after which `chunk` may be called.
   WARPFIT_DEVICE void wait() const {
     if constexpr (copies_async) ptx::wait_copies<0>();
-    // The copies are made here. All SMs read the same few lines of L2, which would serve one copy after another.
-    for (int index = ptx::thread_index(); copies > 1 && index < distinct_chunks; index += C.warps * warp_size) {
-      const Words<4> chunk = ptx::load_shared<4>(address_of_copy(index, 0));
-#pragma unroll
-      for (int copy = 1; copy < copies; ++copy) ptx::store_shared(address_of_copy(index, copy), chunk);
-    }
+    if constexpr (replicated) replicate();
     ptx::sync_block();
+  }
+
+  /// What `wait` does for replicated entries, but for the barrier.
+  WARPFIT_DEVICE void replicate() const {
+    if (has_first_chunk()) store_copies(ptx::thread_index(), first_chunk_);
   }
 
   /// The codebook that this lane reads in a turn.
   static WARPFIT_DEVICE int book(int turn) { return replicated ? turn ^ (ptx::thread_index() & (books - 1)) : turn; }
 
+  /// Where this lane finds chunk `index` of a replicated entry of `book(turn)`.
+  [[nodiscard]] WARPFIT_DEVICE SharedAddress own_copy(int turn, Code code, int index) const {
+    constexpr uint32_t line_bytes = line_chunks * tile::chunk_bytes;
+    const uint32_t place = ((ptx::thread_index() & (line_chunks - 1)) ^ turn) * tile::chunk_bytes;
+    return code.template times<C.entry_chunks() * line_bytes>(shared_ + place) + index * line_bytes;
+  }
+
   /// Chunk `index` of an entry of `book(turn)`, or zeros if another part has it.
   [[nodiscard]] WARPFIT_DEVICE Words<4> chunk(int turn, Code code, int index) const {
-    constexpr uint32_t line_bytes = line_chunks * tile::chunk_bytes;
     if constexpr (replicated) {
-      const uint32_t place = ((ptx::thread_index() & (line_chunks - 1)) ^ turn) * tile::chunk_bytes;
-      return ptx::load_shared<4>(shared_ + code.template times<C.entry_chunks() * line_bytes>(place) +
-                                 index * line_bytes);
+      return ptx::load_shared<4>(own_copy(turn, code, index));
     } else if constexpr (C.placement == Placement::shared) {
       if (!holds(turn, code)) return {};
       return ptx::load_shared<4>(shared_ + offset_of(turn, code) + index * tile::chunk_bytes);
@@ -137,7 +151,7 @@ class Entries {
 
  private:
   static constexpr bool replicated = C.placement == Placement::replicated;
-  static constexpr bool copies_async = C.placement != Placement::global && target_has<Feature::async_copy>;
+  static constexpr bool copies_async = C.placement == Placement::shared && target_has<Feature::async_copy>;
   static constexpr int books = C.scheme.codebooks;
   static constexpr int entry_size = C.width == 1 ? 0 : C.entry_chunks() * tile::chunk_bytes;  // Else it may overflow.
   static constexpr int book_chunks = max(C.scheme.entries() * entry_size / tile::chunk_bytes, 1);
@@ -150,14 +164,31 @@ class Entries {
     return C.overlap == 0 ? offset : offset & (all_chunks * tile::chunk_bytes - 1);
   }
 
+  static WARPFIT_DEVICE bool has_first_chunk() {
+    return distinct_chunks >= C.warps * warp_size || ptx::thread_index() < distinct_chunks;
+  }
+
+  WARPFIT_DEVICE void store_copies(uint32_t index, const Words<4>& chunk) const {
+#pragma unroll
+    for (int copy = 0; copy < copies; ++copy) ptx::store_shared(address_of_copy(index, copy), chunk);
+  }
+
+  /// All SMs read the same few lines of L2, which serves one request after another, so each chunk is read only once.
+  /// Neighbouring lanes take different codebooks, so that their copies go to different banks. With cp.async, that
+  /// pattern takes 1.5 us longer.
+  [[nodiscard]] WARPFIT_DEVICE Words<4> load_distinct(uint32_t index) const {
+    return ptx::load_global<Words<4>>(global_ + index % books * book_chunks + index / books);
+  }
+
   static WARPFIT_DEVICE SharedAddress address_of_copy(uint32_t index, uint32_t copy) {
     const uint32_t place = replicated ? index / books * line_chunks + (index + copy * books) % line_chunks : index;
     return ptx::shared_base() + place * tile::chunk_bytes;
   }
 
   const Words<4>* global_;
-  SharedAddress shared_;  // Through a shuffle, or the compiler would derive it anew under each lookup's condition.
-  uint32_t origin_;       // Where the first entry of all would lie in shared memory.
+  SharedAddress shared_;    // Through a shuffle, or the compiler would derive it anew under each lookup's condition.
+  uint32_t origin_;         // Where the first entry of all would lie in shared memory.
+  Words<4> first_chunk_{};  // In flight from the constructor to `replicate`.
 };
 
 }  // namespace warpfit::aqlm

@@ -6,6 +6,7 @@
 
 #include "kernels/aqlm/entries.cuh"
 #include "kernels/aqlm/output.cuh"
+#include "kernels/tile/launch_order.cuh"
 
 namespace warpfit::aqlm {
 

@@ -29,7 +29,10 @@ struct Config {
   int warps;
   int batch_rows;
 
-  int spans;  // Of linear_mma and linear_table.
+  int spans;   // Of linear_mma and linear_wgmma.
+  int stages;  // Of linear_wgmma.
+  int tables;  // Of linear_table.
+  int joins;   // Of those two: whether blocks that share a sum add it up themselves.
 
   // Of linear_mma.
   int team_warps;
@@ -80,16 +83,24 @@ WARPFIT_HOST_DEVICE constexpr int load_bytes(const Scheme& scheme) {
 
 }  // namespace mma
 
-/// The kernel for one row, by table.
+/// The kernel for one or two rows, by table.
 namespace table {
 
-inline constexpr int span_codes = 2 * warp_size;  // Of each row of codes, for each table.
-inline constexpr int line_bytes = 4 * span_codes;
+inline constexpr int table_codes = warp_size;  // Of each row of codes.
+inline constexpr int line_bytes = 4 * table_codes;
 inline constexpr int lines = 256;
 inline constexpr int table_bytes = lines * line_bytes;
+inline constexpr int batch_features = 16;  // What a warp finishes at once.
 
-/// What a warp finishes at once.
-WARPFIT_HOST_DEVICE constexpr int batch_features(const Config& config) { return warp_size / config.spans; }
+/// Whether the blocks of a range can add its strips up. A lane stands for each strip, and a warp for each batch.
+WARPFIT_HOST_DEVICE constexpr bool can_join(int strips, int range_features) {
+  return strips <= warp_size && range_features <= strips * block_warps * batch_features;
+}
+
+/// The words of the workspace that a block takes for that: a flag for each warp, and its sums.
+WARPFIT_HOST_DEVICE constexpr int join_words(const Config& config, int range_features) {
+  return block_warps + config.batch_rows * range_features;
+}
 
 }  // namespace table
 

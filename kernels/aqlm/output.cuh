@@ -5,7 +5,6 @@
 #include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/thread.cuh"
 #include "kernels/tile/elements.cuh"
-#include "kernels/tile/launch_order.cuh"
 
 namespace warpfit::aqlm {
 
@@ -55,50 +54,18 @@ class OutputFeature {
       : scale_(load_or<C.element>(1.0F, arguments.layer.scales, feature / C.scheme.out_group)),
         bias_(load_or<C.element>(0.0F, arguments.bias, feature)) {}
 
+  [[nodiscard]] WARPFIT_DEVICE float value(float sum) const {
+    return ptx::fma(sum, tile::unpack<C.element>(scale_, 0), tile::unpack<C.element>(bias_, 0));
+  }
+
   WARPFIT_DEVICE void store(const Matrix& out, int row, int feature, float sum) const {
-    const float value = ptx::fma(sum, tile::unpack<C.element>(scale_, 0), tile::unpack<C.element>(bias_, 0));
     ptx::store_global(address_of<C.element>(out, row, feature),
-                      static_cast<uint16_t>(tile::pack<C.element>(value, 0.0F)));
+                      static_cast<uint16_t>(tile::pack<C.element>(value(sum), 0.0F)));
   }
 
  private:
   uint32_t scale_ = 0;
   uint32_t bias_ = 0;
 };
-
-/// The kernel that follows one which leaves its sums in parts. It adds them in a fixed order, a thread for each feature
-/// of a batch of rows.
-template <Config C>
-WARPFIT_DEVICE void finish(const Arguments& arguments) {
-  constexpr int parts_in_flight = C.batch_rows == 1 ? 16 : 5;
-  const Share share(arguments, C.batch_rows);
-  const int feature = min(share.first_feature + ptx::thread_index(), share.end_feature - 1);
-  const float* address = partial_sum(arguments, 0, share.first_row, feature);
-  const int64_t row_stride = arguments.layer.out_features;
-  // The kernel ahead admitted this one when it had its own turn, so all but its sums may be read already.
-  const OutputFeature<C> output(arguments, feature);
-  tile::take_turn_in_stream();
-
-  float sums[C.batch_rows] = {};
-#pragma unroll 1
-  for (int left = arguments.partials; left > 0; left -= parts_in_flight) {
-    float parts[parts_in_flight][C.batch_rows];
-#pragma unroll
-    for (int i = 0; i < parts_in_flight; ++i, address += arguments.rows * row_stride) {
-#pragma unroll
-      for (int row = 0; row < C.batch_rows; ++row) {
-        parts[i][row] = i < left && row < share.rows ? ptx::load_global<float>(address + row * row_stride) : 0.0F;
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < parts_in_flight * C.batch_rows; ++i)
-      sums[i % C.batch_rows] += parts[i / C.batch_rows][i % C.batch_rows];
-  }
-  if (feature != share.first_feature + ptx::thread_index()) return;
-#pragma unroll
-  for (int row = 0; row < C.batch_rows; ++row) {
-    if (row < share.rows) output.store(arguments.out, share.first_row + row, feature, sums[row]);
-  }
-}
 
 }  // namespace warpfit::aqlm

@@ -32,6 +32,9 @@ std::string print_config(const runtime::Kernel& kernel) {
       .field("warps", config.warps)
       .field("batch_rows", config.batch_rows)
       .field("spans", config.spans)
+      .field("stages", config.stages)
+      .field("tables", config.tables)
+      .field("joins", config.joins)
       .field("team_warps", config.team_warps)
       .field("ring_lines", config.ring_lines)
       .field("steps", config.steps)
@@ -40,8 +43,8 @@ std::string print_config(const runtime::Kernel& kernel) {
 }
 
 constexpr runtime::KernelSource source(std::string_view name, std::string_view header, std::string_view function,
-                                       bool starts_early = false) noexcept {
-  return {name, header, "warpfit::aqlm", function, "Arguments", print_config, starts_early};
+                                       bool starts_early = false, std::string_view arguments = "Arguments") noexcept {
+  return {name, header, "warpfit::aqlm", function, arguments, print_config, starts_early};
 }
 
 }  // namespace
@@ -50,8 +53,10 @@ const runtime::KernelSource table_kernel = source("aqlm_table", "kernels/aqlm/li
 const runtime::KernelSource sorted_kernel =
     source("aqlm_sorted", "kernels/aqlm/linear_sorted.cuh", "linear_sorted", true);
 const runtime::KernelSource mma_kernel = source("aqlm_mma", "kernels/aqlm/linear_mma.cuh", "linear_mma", true);
+const runtime::KernelSource wgmma_kernel =
+    source("aqlm_wgmma", "kernels/aqlm/linear_wgmma.cuh", "linear_wgmma", true, "WgmmaArguments");
 const runtime::KernelSource general_kernel = source("aqlm_general", "kernels/aqlm/general.cuh", "linear_general");
-const runtime::KernelSource finish_kernel = source("aqlm_finish", "kernels/aqlm/output.cuh", "finish", true);
+const runtime::KernelSource finish_kernel = source("aqlm_finish", "kernels/aqlm/finish.cuh", "finish", true);
 const runtime::KernelSource dequantize_kernel =
     source("aqlm_dequantize", "kernels/aqlm/general.cuh", "dequantize", true);
 
@@ -59,9 +64,8 @@ Work work_of(const runtime::Kernel& kernel, const Layer& layer, int rows) {
   const auto config = kernel.config<Config>();
   const int batches = ceil_div(rows, config.batch_rows);
   if (kernel.source == &table_kernel) {
-    const int strips = ceil_div(layer.groups() * layer.scheme.codebooks, config.spans * table::span_codes);
-    const int features = table::batch_features(config);
-    return {strips, batches, features, 48 * features, config.spans * table::table_bytes};
+    const int strips = ceil_div(layer.groups() * layer.scheme.codebooks, config.tables * table::table_codes);
+    return {strips, batches, table::batch_features, 48 * table::batch_features, config.tables * table::table_bytes};
   }
   if (kernel.source == &sorted_kernel) {
     const int strips = ceil_div(layer.groups(), sorted::strip_groups(config));
@@ -74,7 +78,7 @@ Work work_of(const runtime::Kernel& kernel, const Layer& layer, int rows) {
     return {strips * config.parts, batches, mma::tile_features, 8 * mma::teams(config) * mma::tile_features,
             config.entry_bytes() + config.ring_lines * mma::ring_pitch(config)};
   }
-  if (kernel.source == &finish_kernel) return {1, batches, kernel.threads, 0, 0};
+  if (kernel.source == &finish_kernel) return {1, batches, kernel.threads * config.width, 0, 0};
   return {1, batches, 1, config.warps, config.entry_bytes()};
 }
 

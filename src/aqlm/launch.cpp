@@ -7,9 +7,13 @@ namespace {
 
 void launch_one(Arguments& arguments, const runtime::Launch& launch, runtime::Stream& stream) {
   arguments.partials = arguments.division.parts;  // One kernel's parts are the partial sums of the next.
+  if (launch.kernel.source == &wgmma_kernel) {
+    arguments.division.parts = launch.splits;
+    launch_wgmma(arguments, launch, stream);
+    return;
+  }
   const Work work = work_of(launch.kernel, arguments.layer, arguments.rows);
-  const std::int64_t ranges = launch.blocks / work.parts / work.batches;
-  arguments.division = {work.parts, work.batches, work.range_features(arguments.layer.out_features, ranges)};
+  arguments.division = work.division(arguments.layer.out_features, launch.blocks);
   stream.launch(launch, &arguments);
 }
 

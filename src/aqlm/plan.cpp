@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "aqlm/kernels.hpp"
 #include "aqlm/problem.hpp"
@@ -54,6 +55,18 @@ bool codes_in_units(const Layer& layer, int unit) {
   return row_codes > 0 && row_codes <= max_extent && row_codes % unit_codes == 0 && is_aligned(codes.data, unit) &&
          codes.row_stride % unit_codes == 0 && has_stride(codes.group_stride, scheme.codebooks, layer.groups()) &&
          has_stride(codes.codebook_stride, 1, scheme.codebooks);
+}
+
+/// Whether a thread can store this many neighbouring features at once.
+bool stores_in_runs(const LinearProblem& problem, int features) {
+  const Matrix& out = problem.out;
+  return problem.layer.out_features % features == 0 && out.column_stride == 1 && out.row_stride % features == 0 &&
+         is_aligned(out.data, 2 * features);
+}
+
+/// Whether TMA can step from one row to the next.
+bool rows_ascend(std::int64_t stride, int length, int rows) {
+  return rows == 1 || (stride >= length && stride < std::int64_t{1} << 38);
 }
 
 /// Whether the codebooks divide a line of shared memory evenly, and their codes are bytes.
@@ -150,9 +163,19 @@ struct Choice {
   std::optional<Launch> launch;
   std::string_view reason;
   std::int64_t number = 0;
+  bool loses_to_dense = false;
 };
 
 Choice refuse(std::string_view reason, std::int64_t number = 0) { return {std::nullopt, reason, number}; }
+
+/// How many codes each SM looks up for one batch of rows.
+double sm_codes(const Layer& layer, int sms) {
+  return static_cast<double>(layer.code_rows()) * layer.groups() * layer.scheme.codebooks / sms;
+}
+
+bool has_room_for_four_tables(const DeviceInfo& device) {
+  return 4 * table::table_bytes <= device.shared_bytes_per_block;
+}
 
 bool has_tensor_cores(const LinearProblem& problem, const DeviceInfo& device) {
   return problem.element == Element::float16 || device.features.has(Feature::bfloat16);
@@ -171,15 +194,30 @@ Choice choose_table(const LinearProblem& problem, const DeviceInfo& device, cons
   }
   if (!in_chunks(layer, problem.input)) return refuse(needs_chunks);
   if (!codes_in_units(layer, tile::chunk_bytes)) return refuse(needs_units, tile::chunk_bytes);
-  Config config = config_of(problem.element, layer.scheme, chunk_elements, 1);
-  // With two tables a load takes whole cache lines. An SM must look up enough codes to repay making the second.
-  const std::int64_t codes = std::int64_t{layer.out_features} * layer.groups() * layer.scheme.codebooks * problem.rows;
-  const bool repays = codes / max(pin.setting("sms").value_or(device.sm_count), 1) >=
-                      std::int64_t{2} * table::table_bytes * config.entry_chunks();
-  const int spans = repays && 2 * table::table_bytes <= device.shared_bytes_per_block ? 2 : 1;
-  config.spans = clamp(pin.setting("spans", {1, 2}).value_or(spans), 1, 2);
-  return {Planner(layer, problem.rows, device, pin).fit(table_kernel, config), "needs {} bytes of shared memory",
-          std::int64_t{config.spans} * table::table_bytes};
+  if (!std::in_range<std::uint32_t>(layer.codes.row_stride))
+    return refuse("needs rows of codes within 4 GiB of the next");
+  // Two rows share a word. Their input must stay in registers beside the entries while the tables are made.
+  const int word_chunks = ceil_div(layer.scheme.in_group / 2, layer.scheme.codebooks);
+  const bool pairs = problem.rows > 1 && pin.setting("rows", {1, 2}).value_or(2) == 2;
+  Config config = config_of(problem.element, layer.scheme, chunk_elements, pairs ? 2 : 1);
+  // With four tables a load takes whole cache lines. An SM must look up enough codes to repay making them.
+  const int sms = max(pin.setting("sms").value_or(device.sm_count), 1);
+  const double codes = sm_codes(layer, sms) * ceil_div(problem.rows, config.batch_rows);
+  const bool has_room = has_room_for_four_tables(device) && word_chunks * config.batch_rows <= 16;
+  const bool repays = codes >= 40000.0 * config.entry_chunks();
+  config.tables = has_room && pin.setting("tables", {2, 4}).value_or(repays ? 4 : 2) == 4 ? 4 : 2;
+  std::optional<Launch> launch = Planner(layer, problem.rows, device, pin).fit(table_kernel, config);
+  if (!launch) return refuse("needs {} bytes of shared memory", std::int64_t{config.tables} * table::table_bytes);
+
+  // Blocks that do not run together would leave all the adding to the last of them.
+  const Work work = work_of(launch->kernel, layer, problem.rows);
+  if (launch->blocks <= sms &&
+      table::can_join(work.parts, work.division(layer.out_features, launch->blocks).range_features) &&
+      pin.setting("joins", {0, 1}).value_or(1) != 0) {
+    config.joins = 1;
+    launch->kernel = Kernel::of(table_kernel, config, launch->kernel.threads, 1);
+  }
+  return {launch, {}};
 }
 
 Choice choose_sorted(const LinearProblem& problem, const DeviceInfo& device, const Pin& pin) {
@@ -232,6 +270,31 @@ Choice choose_mma(const LinearProblem& problem, const DeviceInfo& device, const 
   return {Planner(layer, problem.rows, device, pin).place(mma_kernel, config, max_parts, 1), {}};
 }
 
+Choice choose_wgmma(const LinearProblem& problem, const DeviceInfo& device, const Pin& pin) {
+  const Layer& layer = problem.layer;
+  const Scheme& scheme = layer.scheme;
+  if (!device.features.has(Feature::warpgroup_mma)) return refuse("needs Hopper's wgmma");
+  if (!in_chunks(layer, problem.input)) return refuse(needs_chunks);
+  if (!has_small_codebooks(scheme) || scheme.out_group != 1 || 32 % scheme.in_group != 0 ||
+      mma::span_bytes(scheme) < 8 || mma::span_bytes(scheme) > 32) {
+    return refuse(
+        "needs 1, 2, 4 or 8 codebooks of up to 8 bits, groups of 8, 16 or 32, and 1 to 4 bits for each weight");
+  }
+  if (layer.in_features % mma::span_columns != 0) return refuse("needs in features in runs of {}", mma::span_columns);
+  if (!codes_in_units(layer, tile::chunk_bytes)) return refuse(needs_units, tile::chunk_bytes);
+  if (!rows_ascend(problem.input.row_stride, layer.in_features, problem.rows) ||
+      !rows_ascend(layer.codes.row_stride, layer.groups() * scheme.codebooks, layer.out_features)) {
+    return refuse("needs the rows of the input and of the codes to follow one another");
+  }
+  if (!stores_in_runs(problem, 2))
+    return refuse("needs an even number of out features, in aligned and contiguous rows");
+  Config config = config_of(problem.element, scheme, chunk_elements, 1);
+  config.placement = Placement::replicated;
+  const std::optional<WgmmaTiles> tiles = tile_wgmma(config, problem, device, pin);
+  if (!tiles) return refuse("has no tile that fits this GPU's shared memory and the settings");
+  return {.launch = tiles->launch, .loses_to_dense = !tiles->beats_dense};
+}
+
 Choice choose_general(const LinearProblem& problem, const DeviceInfo& device, const Pin& pin) {
   const Layer& layer = problem.layer;
   const Config config =
@@ -245,8 +308,9 @@ struct Candidate {
   int most_offered_rows;  // Beyond these it wins on no GPU.
 };
 
-constexpr std::array<Candidate, 4> candidates{{{&sorted_kernel, choose_sorted, 4},
+constexpr std::array<Candidate, 5> candidates{{{&sorted_kernel, choose_sorted, 4},
                                                {&table_kernel, choose_table, 16},
+                                               {&wgmma_kernel, choose_wgmma, max_extent},
                                                {&mma_kernel, choose_mma, 256},
                                                {&general_kernel, choose_general, 32}}};
 
@@ -258,29 +322,51 @@ void add(Plan& plan, const Launch& launch, const DeviceInfo& device) {
   plan.launches.push_back(launch);
 }
 
+std::size_t join_bytes(const Launch& launch, const LinearProblem& problem) {
+  const Work work = work_of(launch.kernel, problem.layer, problem.rows);
+  const int features = work.division(problem.layer.out_features, launch.blocks).range_features;
+  return sizeof(std::uint64_t) * launch.blocks * table::join_words(launch.kernel.config<Config>(), features);
+}
+
 /// Adds the kernel, and after it `finish` if it leaves its sums in parts.
 void add_direct(Plan& plan, const Launch& launch, const LinearProblem& problem, const DeviceInfo& device) {
   add(plan, launch, device);
-  const int parts = work_of(launch.kernel, problem.layer, problem.rows).parts;
-  if (parts == 1 && launch.kernel.source != &table_kernel) return;
-  const Config config = config_of(problem.element, {1, 0, 1, 1}, 1, problem.rows < 4 ? 1 : 4);  // For every scheme.
+  const Layer& layer = problem.layer;
+  const runtime::KernelSource* source = launch.kernel.source;
+  if (launch.kernel.config<Config>().joins != 0) {
+    plan.workspace_bytes = source == &wgmma_kernel ? handover_bytes(launch) : join_bytes(launch, problem);
+    return;
+  }
+  const int parts = source == &wgmma_kernel ? launch.splits : work_of(launch.kernel, layer, problem.rows).parts;
+  if (parts == 1 && source != &table_kernel) return;
+  const bool is_wide = problem.rows > 4 && stores_in_runs(problem, 4);
+  // One kernel serves every scheme.
+  const Config config = config_of(problem.element, {1, 0, 1, 1}, is_wide ? 4 : 1, problem.rows > 16 ? 2 : 1);
   const std::int64_t batches = ceil_div(problem.rows, config.batch_rows);
   add(plan,
       {Kernel::of(finish_kernel, config, finish_threads, 1),
-       batches * ceil_div(problem.layer.out_features, finish_threads)},
+       batches * ceil_div(layer.out_features, finish_threads * config.width)},
       device);
-  plan.workspace_bytes = sizeof(float) * parts * problem.rows * problem.layer.out_features;
+  plan.workspace_bytes = sizeof(float) * parts * problem.rows * layer.out_features;
 }
 
-/// The kernels for one row take more one by one. A table's word costs a quarter of what a chunk of an entry does.
-bool is_meant_for(const runtime::KernelSource& source, const LinearProblem& problem) {
+bool is_meant_for(const runtime::KernelSource& source, const LinearProblem& problem, const DeviceInfo& device) {
+  const Scheme& scheme = problem.layer.scheme;
   if (&source == &sorted_kernel) return problem.sorted_codes.parts != 0 && problem.rows == 1;
-  return &source != &table_kernel || problem.rows <= max(problem.layer.scheme.in_group / 4, 1);
+  const double chunks = sm_codes(problem.layer, device.sm_count) * scheme.in_group / chunk_elements;
+  if (&source == &table_kernel) {
+    // A word serves two rows, and costs a quarter of a chunk. Pairs start slowly, and two tables leave many strips.
+    const int most_rows = scheme.in_group / (has_room_for_four_tables(device) ? 2 : 4);
+    return problem.rows == 1 || (scheme.code_bytes() == 1 && problem.rows <= most_rows && chunks >= 16000);
+  }
+  if (&source != &wgmma_kernel) return true;
+  // With one batch of rows, `mma` starts sooner and `wgmma` runs faster.
+  return scheme.code_bytes() == 1 && (problem.rows > 16 || (problem.rows > 4 && chunks >= 120000));
 }
 
 /// A kernel that never writes the weights looks them up anew for each batch of rows.
 int most_direct_rows(const Kernel& kernel, const Layer& layer) {
-  if (layer.in_features == 0) return max_extent;
+  if (layer.in_features == 0 || kernel.source == &wgmma_kernel) return max_extent;
   if (kernel.source != &mma_kernel) return 16;
   const auto config = kernel.config<Config>();
   return config.placement == Placement::global ? 16 : config.scheme.codebooks * config.parts > 2 ? 32 : 80;
@@ -321,10 +407,11 @@ Plan plan(const LinearProblem& problem, const DeviceInfo& device, const Pin& pin
   });
   for (const Candidate& candidate : candidates) {
     const runtime::KernelSource* source = candidate.source;
-    if (pinned ? !pin.allows(source->name) : !is_meant_for(*source, problem)) continue;
+    if (pinned ? !pin.allows(source->name) : !is_meant_for(*source, problem, device)) continue;
     const Choice choice = candidate.choose(problem, device, pin);
     if (choice.launch) {
-      if (!pinned && problem.rows > most_direct_rows(choice.launch->kernel, problem.layer)) {
+      const int most_rows = choice.loses_to_dense ? 16 : most_direct_rows(choice.launch->kernel, problem.layer);
+      if (!pinned && problem.rows > most_rows) {
         return plan_dense(problem, device, pin);
       }
       add_direct(plan, *choice.launch, problem, device);
