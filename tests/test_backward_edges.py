@@ -209,8 +209,10 @@ def test_with_tiles_to_spare_each_takes_several_heads_of_a_group(target, determi
     batch, length = (140, 130) if target.kind == "gpu" else (80, 9)
     q, k, v = Inputs(target).qkv(length, length, batch, heads=8 if target.kind == "gpu" else 4, key_heads=2)
     lse = q.new_empty(batch, q.shape[2], length, dtype=torch.float32)
-    plan = warpfit.explain(warpfit.attention_backward, q, q, k, v, q, lse)
-    assert "attention_backward_sum_heads" not in [kernel.name for kernel in plan.kernels]
+    grouped, alone = (
+        warpfit.explain(warpfit.attention_backward, q, q, *pair, q, lse, causal=True) for pair in ((k, v), (q, q))
+    )
+    assert grouped.workspace_bytes <= alone.workspace_bytes
     check_gradients(q, k, v, causal=True, deterministic=deterministic)
 
 
@@ -247,3 +249,15 @@ def test_the_backward_passes_memory_follows_the_token_count(target, batch, lengt
     rows, keys = x[-1:, -4:], x[-1:]
     found, definition = {"q": grad_q[-1:, -4:]}, functools.partial(reference.attention, k=keys, v=keys)
     assert_gradients(found, definition, {"q": rows}, (rows, None), dtype=x.dtype, terms=length)
+
+
+@pytest.mark.targets("cpu", "emulated-h100", "emulated-a6000", *CARD)
+@pytest.mark.parametrize(("rows", "keys"), [(1, 141), (101, 140), (101, 141)], ids=["shared", "words", "bytes"])
+def test_any_nonzero_byte_of_a_boolean_mask_shows_its_key(target, rows, keys):
+    q, k, v = Inputs(target, torch.bfloat16, 128, 128).qkv(101, keys, 1, heads=2, key_heads=2)
+    generator = torch.Generator().manual_seed(0)
+    stored = torch.tensor([0, 0, 1, 2, 128], dtype=torch.uint8)[torch.randint(5, (2, rows, keys), generator=generator)]
+    stored, grad_out = stored.to(q.device), normal_like(q)
+    options = {"softcap": 30.0, "alibi_slopes": torch.tensor([0.02, 0.01], device=q.device)}  # A kernel of the sweep.
+    gradients = gradients_of(q, k, v, grad_out, mask=stored.view(torch.bool), **options)
+    assert_right(gradients, q, k, v, grad_out, mask=stored != 0, **options)

@@ -69,13 +69,21 @@ def test_the_hopper_kernel_serves_the_multiples_of_8_up_to_256():
             assert (main_kernel(call, "h20")["name"] == FAMILIES[0]) == (size % 8 == 0 and size <= 256), call
 
 
-@pytest.mark.parametrize("profile", ["t4", "h100"])
-def test_the_binary_does_not_depend_on_batch_or_length(profile):
+@pytest.mark.parametrize(("profile", "binaries"), [("t4", 1), ("h100", 2)])
+def test_batch_and_length_choose_among_few_binaries(profile, binaries):
     rng = random.Random(profile)
-    for _ in range(100):
+    for _ in range(40):
         call = draw_call(rng)
-        first, second = (replace(each, batch=1) for each in (call, with_drawn_run_time_values(rng, call)))
-        assert main_kernel(first, profile)["config"] == main_kernel(second, profile, deterministic=True)["config"]
+        calls = [replace(with_drawn_run_time_values(rng, call), batch=1) for _ in range(5)]
+        assert (
+            len({main_kernel(each, profile, deterministic=rng.random() < 0.5)["config"] for each in calls}) <= binaries
+        )
+
+
+def test_short_walks_take_shorter_blocks():
+    short, long = (main_kernel(Call(queries=size, keys=size, causal=1), "h100")["config"] for size in (1024, 8192))
+    assert ".block_queries = 64" in short
+    assert ".block_queries = 80" in long
 
 
 @pytest.mark.parametrize("profile", ["t4", "h20"])

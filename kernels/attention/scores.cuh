@@ -100,17 +100,21 @@ class Scorer {
   WARPFIT_DEVICE void apply_mask(Scores& scores, const Matrices& mask, int first_key) const {
     constexpr int bytes = bytes_of(Config.mask_type);
     constexpr int width = Config.mask_in_pairs && bytes < 4 ? 2 : 1;
-    const int64_t column_stride = Config.mask_in_pairs ? 1 : mask.column_stride;
     const int key = first_key + tile::lane_column();
 #pragma unroll
     for (int row = 0; row < Scores::lane_rows; ++row) {
-      const int query = min(query_of(row), band_.queries - 1);
-      const uint8_t* line = mask_ + bytes * (query * mask.row_stride + key * column_stride);
+      const uint8_t* line = mask_ + bytes * (min(query_of(row), band_.queries - 1) * mask.row_stride);
 #pragma unroll
       for (int column = 0; column < Scores::lane_columns; column += width) {
         const int offset = tile::column_offset(column);
-        const uint32_t bits =
-            offset < band_.keys - key ? tile::load_bits<width * bytes>(line + bytes * offset * column_stride) : 0;
+        uint32_t bits = 0;
+        if constexpr (Config.mask_in_pairs) {
+          if (offset < band_.keys - key) bits = tile::load_bits<width * bytes>(line + bytes * key + bytes * offset);
+        } else {
+          // A guard around the address's arithmetic would be a branch, and each load would wait for the one before.
+          const auto nearest = static_cast<uint32_t>(min(key + offset, band_.keys - 1));
+          bits = tile::load_bits<bytes>(line + nearest * (bytes * mask.column_stride));
+        }
 #pragma unroll
         for (int half = 0; half < width; ++half) apply_element(scores.at(row, column + half), bits, half);
       }

@@ -30,8 +30,23 @@ WARPFIT_DEVICE uint32_t scaled_pair(Accumulator<RowTiles, Columns>& sums, int ro
   return factor == 0.0F ? 0 : pair;
 }
 
-/// Stores the warp's rows, each times its factor.
+/// Stores 8 elements in the first row of `line`, as far as it reaches.
 /// `InChunks` promises unit column stride, and that rows start and end on chunk boundaries.
+template <bool InChunks>
+WARPFIT_DEVICE void store_chunk(const GlobalTile& line, int column, const Words<4>& chunk) {
+  const int columns = line.rows > 0 ? line.columns : 0;
+  if constexpr (InChunks) {
+    if (column < columns) ptx::store_global(line.data + 2 * column, chunk);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const auto bits = static_cast<uint16_t>(chunk.word[i / 2] >> (i % 2 * 16));
+      if (column + i < columns) ptx::store_global(line.from_column(column + i).data, bits);
+    }
+  }
+}
+
+/// Stores the warp's rows, each times its factor.
 template <Element Type, bool InChunks, int RowTiles, int Columns>
 WARPFIT_DEVICE void store_scaled(const GlobalTile& to, Accumulator<RowTiles, Columns>& sums,
                                  const float (&factors)[2 * RowTiles]) {
@@ -39,24 +54,13 @@ WARPFIT_DEVICE void store_scaled(const GlobalTile& to, Accumulator<RowTiles, Col
 #pragma unroll
   for (int row = 0; row < 2 * RowTiles; ++row) {
     const GlobalTile line = to.from_row(lane_row() + row_offset(row));
-    const int columns = line.rows > 0 ? line.columns : 0;
 #pragma unroll
     for (int first = 0; first < Columns; first += 32) {
       Words<4> chunk;
 #pragma unroll
       for (int i = 0; i < 4; ++i) chunk.word[i] = scaled_pair<Type>(sums, row, first / 4 + 2 * i, factors[row]);
       transpose_in_quad(chunk);
-
-      const int column = first + 4 * lane_column();
-      if constexpr (InChunks) {
-        if (column < columns) ptx::store_global(line.data + 2 * column, chunk);
-      } else {
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const auto bits = static_cast<uint16_t>(chunk.word[i / 2] >> (i % 2 * 16));
-          if (column + i < columns) ptx::store_global(line.from_column(column + i).data, bits);
-        }
-      }
+      store_chunk<InChunks>(line, first + 4 * lane_column(), chunk);
     }
   }
 }

@@ -15,8 +15,10 @@ WARPFIT_DEVICE Tile from_panel(Tile tile, int column) {
 }
 
 /// A tile from `column` on, for a warp's loads and stores. `column` is a multiple of 32, or of 16 if only 16 are used.
-template <typename Tile>
+template <typename Tile, int Columns = Tile::row_bytes / 2>
 struct FromColumn {
+  static constexpr int row_bytes = 2 * Columns;
+
   struct Cursor {
     typename Tile::Cursor inner;
     uint32_t carry;  // For the chunks that lie a panel further on than they would from the start of one.
@@ -35,6 +37,25 @@ struct FromColumn {
     const Tile panel{tile.base + first / Tile::panel_chunks * Tile::panel_bytes};
     return {panel.cursor(row, within + chunk), within >= 4 ? Tile::panel_bytes : 0U};
   }
+};
+
+/// Every `Period`th stripe of 16 of a tile's columns, from stripe `first` on, for a warp's loads.
+template <typename Tile, int Period>
+struct Stripes {
+  static_assert(Tile::panel_chunks % (2 * Period) == 0);
+
+  struct Cursor {
+    typename Tile::Cursor inner;
+
+    [[nodiscard]] WARPFIT_DEVICE SharedAddress step(int rows_down, int chunks_right) const {
+      return inner.step(rows_down, Period * chunks_right);
+    }
+  };
+
+  Tile tile;
+  int first;
+
+  [[nodiscard]] WARPFIT_DEVICE Cursor cursor(int row, int chunk) const { return {tile.cursor(row, 2 * first + chunk)}; }
 };
 
 /// A left operand whose rows are the first columns of a tile, and whose sum runs down `Rows` rows.

@@ -52,20 +52,6 @@ constexpr runtime::KernelSource rows_kernel(std::string_view name, std::string_v
           .starts_early = true};
 }
 
-/// A tile that walks through all the query heads of its group needs no parts of dK and dV in the workspace. But the
-/// tiles must still fill the GPU, and those that run together must find each other's queries in L2.
-int heads_for_each_tile(const BackwardProblem& problem, std::int64_t key_tiles, const runtime::DeviceInfo& device) {
-  constexpr int enough_waves = 4;
-  const Shape& shape = problem.shape;
-  const int group = shape.heads / std::max(shape.key_heads, 1);
-  if (problem.has_grad_mask || problem.scoring.mask.head_stride != 0) return 1;
-  const std::int64_t most = std::min(device.l2_bytes / 4 / std::max<std::int64_t>(walked_bytes(problem), 1),
-                                     shape.heads * key_tiles / (std::int64_t{enough_waves} * device.sm_count));
-  auto heads = static_cast<int>(std::clamp<std::int64_t>(most, 1, std::max(group, 1)));
-  while (group % heads != 0) --heads;
-  return heads;
-}
-
 }  // namespace
 
 const runtime::KernelSource hopper_backward{
@@ -89,12 +75,31 @@ const runtime::KernelSource portable_backward{
 };
 
 const runtime::KernelSource backward_preparation = rows_kernel("attention_backward_prepare", "prepare_backward");
-const runtime::KernelSource query_gradient = rows_kernel("attention_backward_round_dq", "round_query_gradient");
-const runtime::KernelSource head_parts_sum = rows_kernel("attention_backward_sum_heads", "sum_head_parts");
+const runtime::KernelSource backward_finish = rows_kernel("attention_backward_finish", "finish_backward");
 const runtime::KernelSource sink_gradient = rows_kernel("attention_backward_sum_sinks", "sum_sink_gradient");
 
 BackwardConfig config_without_keys(const BackwardProblem& problem) {
   return {.warps = 1, .block_queries = rows_per_block, .scores = score_config(problem)};
+}
+
+// Without query heads, dK and dV are sums of no parts.
+int parts_without_keys(const BackwardProblem& problem) { return std::min(problem.shape.heads, 1); }
+
+std::int64_t blocks_of(const BackwardProblem& problem, Side side, int rows) {
+  if (problem.packed) return BlockList(*problem.packed, side, rows).capacity();
+  const Shape& shape = problem.shape;
+  return std::int64_t{shape.batch} * ceil_div(side == Side::queries ? shape.queries : shape.keys, rows);
+}
+
+// The waves that fill the GPU, where tiles take equally long and follow each other in the order of their keys.
+std::int64_t whole_tiles_of(const BackwardProblem& problem, const BackwardConfig& config, std::int64_t tiles,
+                            const runtime::DeviceInfo& device) {
+  if (has_uneven_tiles(problem) || problem.shape.heads != problem.shape.key_heads) return 0;
+  return tiles * config.chunks / device.sm_count * device.sm_count / config.chunks;
+}
+
+int column_shares(const Shape& shape) {
+  return ceil_div(shape.head_size, part_columns) + ceil_div(shape.value_size, part_columns);
 }
 
 std::int64_t walked_bytes(const BackwardProblem& problem) {
@@ -109,17 +114,28 @@ std::int64_t mask_gradient_matrices(const BackwardProblem& problem) {
          (gradient.head_stride == 0 ? 1 : problem.shape.heads);
 }
 
-BackwardLayout::BackwardLayout(const BackwardProblem& problem, const BackwardConfig& config,
-                               const runtime::DeviceInfo& device) {
+BackwardLayout::BackwardLayout(const BackwardProblem& problem, const BackwardConfig& config, int parts_of_key,
+                               const runtime::DeviceInfo& device)
+    : parts(parts_of_key),
+      query_blocks(blocks_of(problem, Side::queries, config.block_queries)),
+      key_tiles(blocks_of(problem, Side::keys, config.block_keys())) {
   const Shape& shape = problem.shape;
   const auto& packed = problem.packed;
-  const auto blocks = [&](Side side, int tokens, int rows) {
-    return packed ? BlockList(*packed, side, rows).capacity() : std::int64_t{shape.batch} * ceil_div(tokens, rows);
-  };
-  query_blocks = blocks(Side::queries, shape.queries, config.block_queries);
-  key_tiles = blocks(Side::keys, shape.keys, config.block_keys());
-  tile_heads = heads_for_each_tile(problem, key_tiles, device);
-  parts = shape.heads / std::max(shape.key_heads, 1) / tile_heads;
+  const int group = shape.heads / std::max(shape.key_heads, 1);
+  tile_heads = std::max(group / std::max(parts, 1), 1);
+  slices = std::max(parts / std::max(group, 1), 1);
+  tiles = key_tiles * shape.heads / tile_heads;
+  whole_tiles = slices == 1 ? tiles : whole_tiles_of(problem, config, tiles, device);
+  if (slices > 1) {
+    const int blocks = ceil_div(shape.keys, config.block_keys());
+    whole_heads = whole_tiles / blocks;
+    whole_keys = static_cast<int>(whole_tiles % blocks) * config.block_keys();
+  }
+  if (parts != 1) {
+    const std::int64_t head_blocks = std::int64_t{ceil_div(shape.keys, rows_per_block)} * column_shares(shape);
+    whole_blocks = whole_heads * head_blocks;
+    summed_blocks = head_blocks * problem.stored_batch() * shape.key_heads - whole_blocks;
+  }
 
   const auto padded = [&](int unit) {
     const std::int64_t step = packed ? unit - 1 : round_up(shape.queries, unit);
@@ -137,11 +153,14 @@ BackwardLayout::BackwardLayout(const BackwardProblem& problem, const BackwardCon
   };
   const auto list_bytes = [](std::int64_t entries) { return entries * std::int64_t{sizeof(ListedBlock)}; };
   const std::int64_t all_blocks = shape.heads * queries.blocks.units;
-  const std::int64_t part_rows = std::int64_t{problem.stored_batch()} * shape.keys * shape.key_heads * parts;
+  const std::int64_t part_rows =
+      ((std::int64_t{problem.stored_batch()} * shape.key_heads - whole_heads) * shape.keys - whole_keys) * parts;
   take(true, sizeof(int));
   // TMA reads each block's statistics up to a multiple of 1024 bytes.
   statistics = take(true, all_blocks * config.statistics_bytes() + 1024);
-  sums = take(true, 4 * queries.cells.units * shape.heads * queries.column_cells * cell_floats);
+  // The portable kernel adds zeros up to the end of a block.
+  const std::int64_t cells = queries.cells.units * shape.heads * queries.column_cells;
+  sums = take(true, 4 * (cells + config.block_queries / cell_queries) * cell_floats);
   turns = take(true, 4 * all_blocks * max_pieces);
   mask_turns = take(problem.deterministic && problem.has_grad_mask,
                     4 * mask_gradient_matrices(problem) * ceil_div(shape.keys, 16));

@@ -1,5 +1,6 @@
 // Fills in the arguments of a backward plan's kernels and launches them.
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -12,13 +13,12 @@ namespace {
 
 class Launcher {
  public:
-  Launcher(const BackwardProblem& problem, const BackwardConfig& config, bool hopper, runtime::Stream& stream,
-           void* workspace)
+  Launcher(const BackwardProblem& problem, const runtime::Launch* main, runtime::Stream& stream, void* workspace)
       : problem_(problem),
         shape_(problem.shape),
-        config_(config),
-        hopper_(hopper),
-        layout_(problem, config, stream.device()),
+        config_(main != nullptr ? main->kernel.config<BackwardConfig>() : config_without_keys(problem)),
+        hopper_(main != nullptr && main->kernel.source == &hopper_backward),
+        layout_(problem, config_, main != nullptr ? main->splits : parts_without_keys(problem), stream.device()),
         stream_(stream),
         workspace_(static_cast<std::byte*>(workspace)) {}
 
@@ -27,27 +27,11 @@ class Launcher {
       query_list_ = BlockList(*problem_.packed, Side::queries, config_.block_queries)
                         .launch(stream_, at<void>(layout_.query_list), nullptr);
     }
-    launch_on_queries(launch);
+    launch_on_rows(launch);
   }
 
-  void launch_on_queries(const runtime::Launch& launch) {
-    RowsArguments arguments = rows_arguments();
-    if (layout_.query_blocks > 0 && shape_.heads > 0) {
-      const auto tiles = static_cast<int>(layout_.query_blocks * shape_.heads);
-      const int blocks = ceil_div(shape_.queries, config_.block_queries);
-      arguments.schedule = make_schedule({problem_.stored_batch(), shape_.heads, 1, blocks, tiles}, shape_.heads);
-    }
-    arguments.list = query_list_;
-    stream_.launch(launch, &arguments);
-  }
-
-  void sum_head_parts(const runtime::Launch& launch) {
-    RowsArguments arguments = rows_arguments();
-    const int batch = problem_.stored_batch();
-    const int blocks = ceil_div(shape_.keys, rows_per_block);
-    arguments.schedule =
-        make_schedule({batch, shape_.key_heads, 1, blocks, batch * shape_.key_heads * blocks}, shape_.key_heads);
-    arguments.block_rows = rows_per_block;
+  void launch_on_rows(const runtime::Launch& launch) {
+    const RowsArguments arguments = rows_arguments();
     stream_.launch(launch, &arguments);
   }
 
@@ -80,9 +64,9 @@ class Launcher {
   /// Only the Hopper kernel has warps to spare for waiting, and under a mask the band does not say which tile is first.
   [[nodiscard]] bool first_tile_stores() const {
     if (!hopper_ || problem_.has_mask) return false;
-    // Clearing costs the same for each query. But tiles that wait for one leader all add to the same lines at once,
-    // which L2 takes slowly if they are many.
-    constexpr int most_keys = 4096;
+    // Clearing costs the same for each query. But the leader's waits for its stores hold up all who follow it, unless
+    // its walk is the longest anyway.
+    const int most_keys = has_uneven_tiles(problem_) ? 4096 : 2048;
     const Reach& reach = problem_.scoring.reach;
     const int keys = problem_.packed ? shape_.keys / std::max(shape_.batch, 1) : shape_.keys;
     return problem_.deterministic || std::min(keys, reach.left + reach.right) <= most_keys;
@@ -98,11 +82,30 @@ class Launcher {
     return workspace;
   }
 
-  /// Where the main kernel leaves dK or dV.
-  [[nodiscard]] Matrices parts_of(const Matrices& gradient, std::size_t offset, int columns) const {
-    if (layout_.parts == 1) return gradient;
-    const std::int64_t row = std::int64_t{shape_.key_heads} * layout_.parts * columns;
-    return {at<void>(offset), problem_.packed ? 0 : shape_.keys * row, columns, row, 1};
+  /// The workspace holds the parts from the first key that has any, so their matrices may start before it.
+  [[nodiscard]] KeyGradient with_parts(const Matrices& total, std::size_t offset, int columns) const {
+    const std::int64_t row = std::int64_t{layout_.parts} * columns;
+    const std::int64_t head = shape_.keys * row;
+    const auto absent = static_cast<std::uintptr_t>(2 * (layout_.whole_heads * head + layout_.whole_keys * row));
+    void* start = std::bit_cast<void*>(std::bit_cast<std::uintptr_t>(workspace_) + offset - absent);
+    return {total, {start, problem_.packed ? 0 : shape_.key_heads * head, head, row, 1}};
+  }
+
+  [[nodiscard]] Schedule query_rows() const {
+    const auto tiles = static_cast<int>(layout_.query_blocks * shape_.heads);
+    if (tiles == 0) return {};
+    const int blocks = ceil_div(shape_.queries, config_.block_queries);
+    return make_schedule({problem_.stored_batch(), shape_.heads, 1, blocks, tiles}, shape_.heads);
+  }
+
+  /// Each section is one key head.
+  [[nodiscard]] Schedule key_rows() const {
+    if (layout_.summed_blocks == 0) return {};
+    const int shares = column_shares(shape_);
+    const auto tiles = static_cast<int>(layout_.whole_blocks + layout_.summed_blocks);
+    return make_schedule(
+        {problem_.stored_batch(), shape_.key_heads * shares, shares, ceil_div(shape_.keys, rows_per_block), tiles},
+        shares);
   }
 
   [[nodiscard]] RowsArguments rows_arguments() const {
@@ -113,21 +116,23 @@ class Launcher {
             .lse = problem_.lse,
             .grad_lse = problem_.grad_lse,
             .grad_q = problem_.grad_q,
-            .grad_k = problem_.grad_k,
-            .grad_v = problem_.grad_v,
             .grad_sinks = problem_.grad_sinks,
-            .key_parts = parts_of(problem_.grad_k, layout_.key_parts, shape_.head_size),
-            .value_parts = parts_of(problem_.grad_v, layout_.value_parts, shape_.value_size),
+            .grad_k = with_parts(problem_.grad_k, layout_.key_parts, shape_.head_size),
+            .grad_v = with_parts(problem_.grad_v, layout_.value_parts, shape_.value_size),
             .workspace = query_workspace(),
             .tiles_taken = at<int>(0),
-            .block_rows = config_.block_queries,
-            .parts = layout_.parts};
+            .queries = {query_rows(), query_list_, config_.block_queries},
+            .keys = {key_rows(), nullptr, rows_per_block},
+            .parts = layout_.parts,
+            .whole_blocks = static_cast<int>(layout_.whole_blocks),
+            .summed_blocks = static_cast<int>(layout_.summed_blocks),
+            .whole_keys = layout_.whole_keys};
   }
 
   [[nodiscard]] Schedule key_schedule() const {
-    const int heads = shape_.key_heads * layout_.parts;
-    const TileGrid grid{problem_.stored_batch(), heads, layout_.parts, ceil_div(shape_.keys, config_.block_keys()),
-                        static_cast<int>(layout_.key_tiles * heads)};
+    const int heads = shape_.heads / layout_.tile_heads;
+    const TileGrid grid{problem_.stored_batch(), heads, heads / shape_.key_heads,
+                        ceil_div(shape_.keys, config_.block_keys()), static_cast<int>(layout_.tiles)};
     // Tiles of equal length need no sorting.
     if (!has_uneven_tiles(problem_)) return make_schedule(grid, 1);
     const runtime::DeviceInfo& device = stream_.device();
@@ -144,19 +149,23 @@ class Launcher {
 
   /// Launches whatever must run first.
   BackwardArguments main_arguments() {
-    BackwardArguments arguments{.shape = shape_,
-                                .scoring = problem_.scoring,
-                                .schedule = key_schedule(),
-                                .q = problem_.q,
-                                .k = problem_.k,
-                                .v = problem_.v,
-                                .grad_out = problem_.grad_out,
-                                .grad_k = parts_of(problem_.grad_k, layout_.key_parts, shape_.head_size),
-                                .grad_v = parts_of(problem_.grad_v, layout_.value_parts, shape_.value_size),
-                                .grad_mask = problem_.grad_mask,
-                                .workspace = query_workspace(),
-                                .tiles_taken = at<int>(0),
-                                .tile_heads = layout_.tile_heads};
+    BackwardArguments arguments{
+        .shape = shape_,
+        .scoring = problem_.scoring,
+        .schedule = key_schedule(),
+        .q = problem_.q,
+        .k = problem_.k,
+        .v = problem_.v,
+        .grad_out = problem_.grad_out,
+        .grad_k = with_parts(problem_.grad_k, layout_.key_parts, shape_.head_size),
+        .grad_v = with_parts(problem_.grad_v, layout_.value_parts, shape_.value_size),
+        .grad_mask = problem_.grad_mask,
+        .workspace = query_workspace(),
+        .tiles_taken = at<int>(0),
+        .tile_heads = layout_.tile_heads,
+        .slicing = {static_cast<int>(layout_.whole_tiles), tile::Divisor::of(layout_.slices),
+                    round_up(ceil_div(shape_.queries, layout_.slices), config_.block_queries)},
+        .mask_in_words = reads_in_units(problem_.scoring.mask, shape_.keys, Element::boolean, 4)};
     std::swap(arguments.scoring.mask.row_stride, arguments.scoring.mask.column_stride);
     if (problem_.packed) {
       arguments.key_blocks = BlockList(*problem_.packed, Side::keys, config_.block_keys())
@@ -196,20 +205,15 @@ void launch(const BackwardProblem& problem, const runtime::Plan& plan, runtime::
     return launch.kernel.source == &hopper_backward || launch.kernel.source == &portable_backward;
   };
   const auto main = std::ranges::find_if(plan.launches, is_main);
-  const auto config =
-      main == plan.launches.end() ? config_without_keys(problem) : main->kernel.config<BackwardConfig>();
-  Launcher launcher(problem, config, main != plan.launches.end() && main->kernel.source == &hopper_backward, stream,
-                    workspace);
+  Launcher launcher(problem, main == plan.launches.end() ? nullptr : &*main, stream, workspace);
   for (const runtime::Launch& launch : plan.launches) {
     const runtime::KernelSource* source = launch.kernel.source;
     if (source == &backward_preparation) {
       launcher.prepare(launch);
     } else if (is_main(launch)) {
       launcher.launch_main(launch);
-    } else if (source == &query_gradient || source == &sink_gradient) {
-      launcher.launch_on_queries(launch);
-    } else if (source == &head_parts_sum) {
-      launcher.sum_head_parts(launch);
+    } else if (source == &backward_finish || source == &sink_gradient) {
+      launcher.launch_on_rows(launch);
     }
   }
 }

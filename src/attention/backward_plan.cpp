@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "attention/backward_kernels.hpp"
+#include "attention/backward_parts.hpp"
 #include "attention/forward_kernels.hpp"
 #include "core/errors.hpp"
 
@@ -49,18 +50,8 @@ int registers_beside_sums(const BackwardConfig& config) {
   return (scores.softcap && scores.prescale != 0 ? 3 : 2) * fragment + 32 + options;
 }
 
-void apply_settings(const Pin& pin, BackwardConfig& config) {
-  config.warps = pin.setting("warps").value_or(config.warps);
-  config.row_tiles = pin.setting("row_tiles").value_or(config.row_tiles);
-  config.splits = pin.setting("splits").value_or(config.splits);
-  config.block_queries = pin.setting("block_queries").value_or(config.block_queries);
-  config.stages = pin.setting("stages").value_or(config.stages);
-  config.key_stages = pin.setting("key_stages").value_or(config.key_stages);
-  config.holds_keys = pin.setting("holds_keys").value_or(config.holds_keys);
-}
-
 /// Takes the longest query block that fits. A longer one reads k and v from shared memory less often.
-BackwardConfig fit_hopper(const BackwardProblem& problem, const DeviceInfo& device) {
+BackwardConfig fit_hopper(const BackwardProblem& problem, const DeviceInfo& device, int most_queries) {
   BackwardConfig config = base_config(problem);
   const auto widened = [](int bucket) { return bucket == 96 ? bucket : round_up(bucket, 64); };
   config.head_size = widened(config.head_size);
@@ -73,19 +64,48 @@ BackwardConfig fit_hopper(const BackwardProblem& problem, const DeviceInfo& devi
   for (const int block_queries : {128, 96, 80, 64, 48, 32}) {
     config.block_queries = block_queries;
     const bool halves = config.head_size > 64 || block_queries % 32 == 0;
-    if (halves && sums + registers_beside_sums(config) <= thread_registers && fits()) break;
+    if (block_queries <= most_queries && halves && sums + registers_beside_sums(config) <= thread_registers && fits())
+      break;
   }
   const int spare = thread_registers - sums - registers_beside_sums(config);
   const bool plain = !config.scores.softcap && !config.scores.mask && config.scores.prescale == 0;
   config.holds_keys = static_cast<int>(plain && spare >= config.head_size / 4);
-  // A second stage lets the next tile's keys arrive while this tile's are in use.
+  // A second stage lets the next tile start before this one has ended.
   config.key_stages = 2;
   if (!fits()) config.key_stages = 1;
   return config;
 }
 
-/// Takes the first tiling that fits.
-std::optional<BackwardConfig> fit_portable(const BackwardProblem& problem, const DeviceInfo& device) {
+/// The time of some tiles from the middle of a head, in units of one query's.
+std::int64_t time_of_walks(const BackwardProblem& problem, const BackwardConfig& config) {
+  constexpr int samples = 5;  // After so many tiles, blocks of 80 queries start at the same place again.
+  constexpr int block_cost = 24;
+  const int tile_cost = config.key_stages == 2 ? 0 : 20;
+  const Shape& shape = problem.shape;
+  const Band band(shape.queries, shape.keys, problem.scoring.reach);
+  const int tiles = ceil_div(shape.keys, config.block_keys());
+  const int first = std::max((tiles - samples + 1) / 2, 0);
+  std::int64_t time = 0;
+  for (int tile = first; tile < std::min(first + samples, tiles); ++tile) {
+    const int begin = band.queries_of(tile * config.block_keys()).begin;
+    const int end = band.queries_of(std::min((tile + 1) * config.block_keys(), shape.keys) - 1).end;
+    const int blocks = end > begin ? ceil_div(end, config.block_queries) - begin / config.block_queries : 0;
+    time += std::int64_t{blocks} * (config.block_queries + block_cost) + tile_cost;
+  }
+  return time;
+}
+
+/// Short walks are better off with blocks of 64 queries, which waste less at their ends.
+BackwardConfig choose_hopper(const BackwardProblem& problem, const DeviceInfo& device, const Pin& pin) {
+  if (const auto most = pin.setting("block_queries", {64, 96, 128})) return fit_hopper(problem, device, *most);
+  const BackwardConfig longest = fit_hopper(problem, device, 128);
+  if (problem.packed || longest.block_queries <= 64) return longest;
+  const BackwardConfig shorter = fit_hopper(problem, device, 64);
+  return time_of_walks(problem, shorter) < time_of_walks(problem, longest) ? shorter : longest;
+}
+
+/// Takes the first tiling that fits. Settings are upper limits, so any of them gives one if the device has room at all.
+std::optional<BackwardConfig> fit_portable(const BackwardProblem& problem, const DeviceInfo& device, const Pin& pin) {
   struct Tiling {
     int warps, row_tiles, splits, block_queries, reloads_values = 0;
   };
@@ -109,21 +129,22 @@ std::optional<BackwardConfig> fit_portable(const BackwardProblem& problem, const
   const tile::Copy copy = !touches_in_chunks(problem)                            ? tile::Copy::elements
                           : device.features.has(Feature::async_copy) && !narrows ? tile::Copy::async
                                                                                  : tile::Copy::chunks;
+  const int most_row_tiles = pin.setting("row_tiles", {1}).value_or(2);
+  const int most_keys = pin.setting("block_keys", {64}).value_or(128);
+  const int most_queries = pin.setting("block_queries", {32, 64}).value_or(128);
   for (const Tiling& tiling : tilings) {
-    const int columns = 32 * tiling.splits;  // Each split's share starts at a multiple of 32.
-    if (columns > std::max(base.head_size, base.value_size)) continue;
+    if (32 * tiling.splits > std::max(base.head_size, base.value_size)) continue;
     BackwardConfig config = base;
-    config.head_size = round_up(base.head_size, columns);
-    config.value_size = round_up(base.value_size, columns);
-    // Padding a narrow head costs more than a second row tile gains.
-    if (tiling.row_tiles > 1 && 4 * base.head_size <= 3 * config.head_size && base.value_size < config.value_size)
-      continue;
+    config.head_size = round_up(base.head_size, 16 * tiling.splits);  // The splits take stripes of 16 columns in turn.
+    config.value_size = round_up(base.value_size, 16 * tiling.splits);
     config.warps = tiling.warps;
     config.row_tiles = tiling.row_tiles;
     config.splits = tiling.splits;
     config.block_queries = tiling.block_queries;
     config.reloads_values = tiling.reloads_values;
     config.copy = copy;
+    if (config.row_tiles > most_row_tiles || config.block_keys() > most_keys || config.block_queries > most_queries)
+      continue;
     const int threads = config.warps * warp_size;
     const int sums = config.row_tiles * (config.head_size + config.value_size) / config.splits / 2;
     if (sums + registers_beside_sums(config) <= std::min(thread_registers, device.registers_per_sm / threads) &&
@@ -143,10 +164,11 @@ std::optional<BackwardConfig> fit_portable(const BackwardProblem& problem, const
 Launch choose_main(const BackwardProblem& problem, const DeviceInfo& device, const Pin& pin, runtime::Plan& plan) {
   auto refusal = hopper_refusal(hopper_backward.name, problem, device, touches_in_chunks(problem),
                                 {problem.q, problem.k, problem.v, problem.grad_out});
+  // Where wgmma serves, mma.sync never comes close.
+  pin.offer(refusal ? portable_backward.name : hopper_backward.name);
   if (!pin.allows(hopper_backward.name)) refusal = {hopper_backward.name, "WARPFIT_KERNEL names another"};
   if (!refusal) {
-    BackwardConfig config = fit_hopper(problem, device);
-    apply_settings(pin, config);
+    const BackwardConfig config = choose_hopper(problem, device, pin);
     const Launch launch{Kernel::of(hopper_backward, config, warpgroup_size + config.warps * warp_size, 1), 0,
                         HopperBackwardStorage(config).end};
     refusal = launch_refusal(launch, device);
@@ -155,14 +177,13 @@ Launch choose_main(const BackwardProblem& problem, const DeviceInfo& device, con
   plan.passed_over.push_back(*refusal);
   require_portable(BackwardProblem::operation, pin, plan, portable_backward.name);
 
-  std::optional<BackwardConfig> config = fit_portable(problem, device);
+  const std::optional<BackwardConfig> config = fit_portable(problem, device, pin);
   if (!config) {
     core::reject(BackwardProblem::operation, "head size ", problem.shape.head_size, " does not fit the ",
                  device.shared_bytes_per_block, " bytes of shared memory of ", device.name, "; use a smaller head");
   }
-  apply_settings(pin, *config);
-  return {Kernel::of(portable_backward, *config, config->warps * warp_size, pin.setting("blocks_per_sm").value_or(1)),
-          0, PortableBackwardStorage(*config).end};
+  return {Kernel::of(portable_backward, *config, config->warps * warp_size, 1), 0,
+          PortableBackwardStorage(*config).end};
 }
 
 }  // namespace
@@ -173,12 +194,12 @@ runtime::Plan plan(const BackwardProblem& problem, const DeviceInfo& device, con
   const bool has_keys = problem.stored_batch() > 0 && shape.heads > 0 && shape.keys > 0;
   Launch main = has_keys ? choose_main(problem, device, pin, plan) : Launch{};
   const auto config = has_keys ? main.kernel.config<BackwardConfig>() : config_without_keys(problem);
-  const BackwardLayout layout(problem, config, device);
-  const std::int64_t tiles = layout.key_tiles * shape.key_heads * layout.parts * config.chunks;
+  main.splits = has_keys ? choose_parts(problem, main.kernel, device, pin) : parts_without_keys(problem);
+  const BackwardLayout layout(problem, config, main.splits, device);
+  const std::int64_t tiles = (layout.whole_tiles + (layout.tiles - layout.whole_tiles) * layout.slices) * config.chunks;
   const std::int64_t query_cells = layout.query_blocks * shape.heads * (config.block_queries / cell_queries);
-  const std::int64_t key_cells =
-      std::int64_t{problem.stored_batch()} * shape.key_heads * ceil_div(shape.keys, rows_per_block) * rows_warps;
-  if (const std::int64_t most = std::max({tiles, query_cells, key_cells}); most > max_tiles) {
+  const std::int64_t key_blocks = layout.whole_blocks + layout.summed_blocks;
+  if (const std::int64_t most = std::max({tiles, query_cells, key_blocks}); most > max_tiles) {
     core::reject(BackwardProblem::operation, "q and k have ", most, " blocks of tokens, and one call takes ", max_tiles,
                  "; split the batch");
   }
@@ -205,8 +226,7 @@ runtime::Plan plan(const BackwardProblem& problem, const DeviceInfo& device, con
     main.blocks = main.kernel.source == &hopper_backward ? std::min<std::int64_t>(tiles, device.sm_count) : tiles;
     plan.launches.push_back(main);
   }
-  add_rows(query_gradient, query_cells);
-  if (layout.parts != 1) add_rows(head_parts_sum, key_cells);
+  add_rows(backward_finish, layout.summed_blocks * rows_warps + query_cells);
   if (problem.has_grad_sinks) add_rows(sink_gradient, std::int64_t{shape.heads} * rows_warps, config.scores.mask_type);
   plan.workspace_bytes = layout.end;
   require_grids_fit(BackwardProblem::operation, plan, device);

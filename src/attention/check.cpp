@@ -195,6 +195,7 @@ core::Line describe(const Problem& problem) {
 core::Line describe(const BackwardProblem& problem) {
   core::Line text("backward of ", describe(static_cast<const Problem&>(problem)));
   if (problem.has_grad_mask) text.add(" and its gradient");
+  if (problem.has_grad_sinks) text.add(", the sinks' gradient");
   if (problem.deterministic) text.add(", deterministic");
   return text;
 }

@@ -6,7 +6,8 @@
 //
 // A first kernel finds each query's delta. In the main kernel a block keeps some keys, with their dK and dV in
 // registers, and walks through the queries. Every block has a share of each query's dQ, so dQ is summed in float32 in
-// the workspace, from where the last kernel rounds it.
+// the workspace, from where the last kernel rounds it. Where several tiles share a block of keys, that kernel also adds
+// up their parts of dK and dV.
 #pragma once
 
 #include "kernels/attention/forward.hpp"
@@ -20,7 +21,7 @@ namespace warpfit::attn {
 /// What the main kernel needs to know of each query.
 enum class Statistic : int {
   offset,  // -lse, in base 2 unless there is an `excess`. Minus infinity for a query that sees nothing.
-  delta,
+  minus_delta,
   excess,  // Only under an additive mask: -log2 of what the weights would add up to, where lse has lost that.
 };
 
@@ -127,9 +128,9 @@ struct PortableBackwardStorage {
         grad_out(max(queries + config.stages * config.block_queries * config.head_size * 2,
                      values + config.block_keys() * config.value_size * 2)),
         weights(grad_out + config.stages * config.block_queries * config.value_size * 2),
-        score_gradients(weights + config.block_keys() * config.block_queries * 2),
+        score_gradients(weights + (config.splits == 1 ? 0 : config.block_keys() * config.block_queries * 2)),
         statistics(score_gradients + config.block_keys() * config.block_queries * 2),
-        scratch(statistics + config.statistics_bytes()),
+        scratch(statistics + config.stages * config.statistics_bytes()),
         end(scratch + config.warps * tile::chunk_bytes) {}
 };
 
@@ -176,13 +177,36 @@ struct QueryWorkspace {
   }
 };
 
+/// Tiles that would leave most of the GPU idle are cut into slices along their queries. They are the schedule's last.
+struct Slicing {
+  int whole_tiles;
+  tile::Divisor slices;  // Of each tile after those.
+  int queries;           // Of a slice, in whole blocks.
+
+  // `number` counts the whole tiles, and then the slices.
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int tile_of(int number) const {
+    return number < whole_tiles ? number : whole_tiles + slices.quotient(number - whole_tiles);
+  }
+
+  /// Negative for a whole tile.
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int slice_of(int number) const {
+    return number - whole_tiles - max(tile_of(number) - whole_tiles, 0) * slices.value;
+  }
+};
+
+/// dK or dV. Where several tiles or slices share a key, each leaves a part for a later kernel to add up.
+struct KeyGradient {
+  Matrices total;
+  Matrices parts;  // A key's lie side by side in its row. The rows of keys that have none do not exist.
+};
+
 struct BackwardArguments {
   Shape shape;
   Scoring scoring;        // With the mask transposed, as the scores are.
   Schedule schedule;      // Of key blocks. Each of its heads stands for `tile_heads` query heads.
   Matrices mask_summary;  // Rows are query blocks, and columns key blocks.
   Matrices q, k, v, grad_out;
-  Matrices grad_k, grad_v;  // With the schedule's heads.
+  KeyGradient grad_k, grad_v;
   Matrices grad_mask;
   QueryWorkspace workspace;
   const ListedBlock* key_blocks;  // Of packed sequences.
@@ -190,6 +214,8 @@ struct BackwardArguments {
   int* mask_turns;  // Zero at the start, one for each 16 keys of each matrix of `grad_mask`. Null unless the order is
                     // fixed.
   int tile_heads;
+  Slicing slicing;
+  bool mask_in_words;  // A boolean mask can be read four keys at a time.
 };
 
 struct HopperBackwardArguments {
@@ -206,19 +232,29 @@ struct RowsConfig {
 
 inline constexpr int rows_warps = 8;
 inline constexpr int rows_per_block = rows_warps * cell_queries;
+inline constexpr int part_columns = 32;  // That a warp adds up from the parts of dK and dV.
+
+/// Blocks of the rows of queries, or of keys.
+struct RowBlocks {
+  Schedule schedule;
+  const ListedBlock* list;  // Of packed sequences.
+  int rows;                 // In each.
+};
 
 struct RowsArguments {
   Shape shape;
   Scoring scoring;
   Matrices out, grad_out, lse, grad_lse;
-  Matrices grad_q, grad_k, grad_v, grad_sinks;
-  Matrices key_parts, value_parts;  // dK and dV as the main kernel leaves them, where several tiles share a key head.
+  Matrices grad_q, grad_sinks;
+  KeyGradient grad_k, grad_v;
   QueryWorkspace workspace;
   int* tiles_taken;
-  Schedule schedule;        // Of blocks of rows.
-  const ListedBlock* list;  // Those blocks, if they are of packed sequences.
-  int block_rows;
-  int parts;  // For each key head.
+  RowBlocks queries;
+  RowBlocks keys;     // Of `rows_per_block`. Each head of the schedule stands for `part_columns` of dK or dV.
+  int parts;          // Of each key's gradients.
+  int whole_blocks;   // Of keys: those at the schedule's start, whose heads have no parts.
+  int summed_blocks;  // The others.
+  int whole_keys;     // Those without parts in the first head that has any.
 };
 
 }  // namespace warpfit::attn

@@ -11,6 +11,7 @@
 // The consumers take turns at the tensor cores, so that one's scalar work runs during the other's products. Each has
 // two turns for a block: one for the scores and their gradients, and one for dV, dK and the dQ of the block before.
 // So dS^T has two tiles, and one barrier says both that the one has been written and that the other has been read.
+// Where k has two stages, the block before may be the last of another tile. Otherwise a tile ends with that dQ alone.
 //
 // Heads too wide for the registers are split by columns between two tiles, and each repeats the scores.
 #pragma once
@@ -32,6 +33,7 @@ class HopperBackward {
       : shared_(shared),
         consumer_(consumer),
         keys_(shared, shared + storage().key_barriers),
+        owed_keys_(keys_),
         values_(shared + storage().values, shared + storage().value_barriers),
         queries_(shared + storage().queries, shared + storage().query_barriers),
         outbox_(shared + storage().outboxes + consumer * Outbox::bytes,
@@ -50,23 +52,23 @@ class HopperBackward {
     const BackwardArguments& common = arguments.common;
     while (true) {
       const int index = ptx::shuffle(tile::lane_index() == 0 ? ptx::atomic_add(common.tiles_taken, 1) : 0, 0);
-      const SequenceTile work = Tile::at(common, index / Config.chunks);
+      const SequenceTile work = Tile::at(common, index);
       if (!work.exists) {
         announce(index, work, true);
         return values_.skip();
       }
 
-      // Loads start in the order in which the tile before frees their memory, which for k is at its very end.
-      const Tile keys(work, index % Config.chunks);
+      // Loads start in the order in which their memory is freed. A single stage of k is in use to a tile's very end.
+      const Tile keys(common, work, index);
       const tile::BoxOrigin origin = key_box<packed, Tile::keys>(keys, keys.first_key());
       Walk walk(common, keys);
       const bool unseen = walk.done();
+      if constexpr (Config.key_stages == 2) load_keys(arguments, origin);
       if (!walk.done()) load_queries(arguments, keys, walk);
       announce(index, work, unseen);
       values_.fill(arguments.v, origin);
       if (!walk.done()) load_queries(arguments, keys, walk);
-      keys_.acquire();
-      keys_.fill(arguments.k, origin);
+      if constexpr (Config.key_stages == 1) load_keys(arguments, origin);
       while (!walk.done()) load_queries(arguments, keys, walk);
     }
   }
@@ -76,18 +78,19 @@ class HopperBackward {
     outbox_.skip();
     for (Tile keys = receive_tile(arguments); keys.exists; keys = receive_tile(arguments)) {
       values_.release();
-      const Range own = columns_of<Config.head_size>(keys, arguments.shape.head_size);
+      const Range own = columns_of<Config.head_size>(keys.chunk, arguments.shape.head_size);
       for (Walk walk(arguments, keys); !walk.done(); walk.advance(arguments)) {
-        const Piece piece = walk.piece(arguments, walk.block(), keys.chunk * consumers + consumer_,
-                                       halves_columns ? 0 : consumer_ * piece_queries, first_column(own));
-        piece.turn.await();
+        const Piece piece =
+            walk.piece(arguments, walk.block(), halves_columns ? 0 : consumer_ * piece_queries, first_column(own));
+        const Turn turn = walk.turn(arguments, walk.block(), keys.chunk * consumers + consumer_);
+        turn.await();
         outbox_.acquire();
-        if (piece.count > 0 && ptx::elect_one()) add_outbox(arguments, piece, own);
+        if (piece.count > 0 && ptx::elect_one()) add_outbox(arguments, piece, own, turn);
         ptx::wait_bulk_reads();
         ptx::sync_warp();
         outbox_.skip();
-        if (piece.turn.must_end()) ptx::wait_bulk_writes();
-        piece.turn.end();
+        if (turn.must_end()) ptx::wait_bulk_writes();
+        turn.end();
       }
     }
     ptx::wait_bulk_writes();
@@ -101,6 +104,7 @@ class HopperBackward {
       differentiate_tile(arguments, keys, warp, turns);
       ptx::sync_warp();  // A loop that ends in a guarded store makes the assembler treat all of it as divergent.
     }
+    if constexpr (carries_debt) settle(warp);
   }
 
  private:
@@ -112,6 +116,9 @@ class HopperBackward {
   using Sums = tile::Sums;
   static constexpr Element type = Config.element;
   static constexpr bool packed = Config.packed != 0;
+  /// Whether a tile leaves its last dQ to the next. One that may wait for its turn at the mask's gradient must owe
+  /// none.
+  static constexpr bool carries_debt = Config.key_stages == 2 && !Config.mask_gradient;
   static constexpr int block_queries = Config.block_queries;
   static constexpr int key_columns = min(Config.head_size, chunk_columns);
   static constexpr int value_columns = min(Config.value_size, chunk_columns);
@@ -171,25 +178,29 @@ class HopperBackward {
     values_.acquire();
     if (!ptx::elect_one()) return;
     tile_message().write(work);
-    write_words(tile_details(), index % Config.chunks, unseen);
+    write_words(tile_details(), index, unseen);
   }
 
   WARPFIT_DEVICE Tile receive_tile(const BackwardArguments& arguments) const {
     values_.wait();
-    return {tile_message().read(arguments.schedule, arguments.shape),
-            Config.chunks == 1 ? 0 : read_word(tile_details())};
+    return {arguments, tile_message().read(arguments.schedule, arguments.shape), read_word(tile_details())};
   }
 
-  /// The columns of a gradient that are a tile's. Products always have the same width, so those of the first chunk may
+  /// The columns of a gradient that are a chunk's. Products always have the same width, so those of the first chunk may
   /// reach into the second's.
   template <int Bucket>
-  static WARPFIT_DEVICE Range columns_of(const Tile& keys, int size) {
+  static WARPFIT_DEVICE Range columns_of(int chunk, int size) {
     constexpr int second = max(Bucket - chunk_columns, 0);
-    return keys.chunk == Config.chunks - 1 ? Range{second, size} : Range{0, min(second, size)};
+    return chunk == Config.chunks - 1 ? Range{second, size} : Range{0, min(second, size)};
   }
 
   /// The first of the 64 columns of dQ that this consumer computes. With 96 in all, the two overlap.
   [[nodiscard]] WARPFIT_DEVICE int first_column(Range own) const { return own.begin + consumer_ * (key_columns - 64); }
+
+  WARPFIT_DEVICE void load_keys(const HopperBackwardArguments& arguments, const tile::BoxOrigin& origin) {
+    keys_.acquire();
+    keys_.fill(arguments.k, origin);
+  }
 
   WARPFIT_DEVICE void load_queries(const HopperBackwardArguments& arguments, const Tile& keys, Walk& walk) {
     const QueryBlock block = walk.block();
@@ -208,7 +219,8 @@ class HopperBackward {
     });
   }
 
-  WARPFIT_DEVICE void add_outbox(const BackwardArguments& arguments, const Piece& piece, Range own) const {
+  WARPFIT_DEVICE void add_outbox(const BackwardArguments& arguments, const Piece& piece, Range own,
+                                 const Turn& turn) const {
 #pragma unroll
     for (int line = 0; line < 4; ++line) {
       const int column = first_column(own) + line * cell_columns;
@@ -216,7 +228,7 @@ class HopperBackward {
       float* to = piece.cells + line * arguments.workspace.cells.units * cell_floats;
       const SharedAddress from = outbox_.tile().base + line * Outbox::line_bytes;
       const int bytes = min(piece.count, piece_cells) * cell_floats * 4;
-      if (arguments.workspace.cleared || piece.turn.number > 0) {
+      if (arguments.workspace.cleared || turn.number > 0) {
         ptx::add_bulk(to, from, bytes);
       } else {
         ptx::store_bulk(to, from, bytes);
@@ -226,19 +238,19 @@ class HopperBackward {
 
   WARPFIT_DEVICE void differentiate_tile(const BackwardArguments& arguments, const Tile& keys, int warp,
                                          const Turns& turns) {
-    const Range own_keys = columns_of<Config.head_size>(keys, arguments.shape.head_size);
-    const Range own_values = columns_of<Config.value_size>(keys, arguments.shape.value_size);
+    const Range own_keys = columns_of<Config.head_size>(keys.chunk, arguments.shape.head_size);
+    const Range own_values = columns_of<Config.value_size>(keys.chunk, arguments.shape.value_size);
     Rows rows(arguments, keys, 16 * warp, 0);
     tile::Accumulator<1, key_columns> grad_k;
     tile::Accumulator<1, value_columns> grad_v;
     grad_k.clear();
     grad_v.clear();
-    bool done = read_word(tile_details() + 4) != 0;
+    const bool unseen = read_word(tile_details() + 4) != 0;
     keys_.wait();
     auto left_keys = keys_as_operand(warp);
 
-    bool owes = false;  // The dQ of the block before.
-    while (!done) {
+    if constexpr (!carries_debt) owes_ = false;  // As it is already, which the compiler cannot tell.
+    for (bool first = true, done = unseen; !done; first = false) {
       const QueryStage stage = queries_.tile();
       queries_.wait();
       const int word = read_word(block_message());
@@ -248,6 +260,7 @@ class HopperBackward {
 
       typename Rows::Scores scores;
       typename Rows::Scores gradients;
+      rows.read_mask(arguments, keys, block);
       rows.seed(gradients, stage.statistics());
       tile::pin(gradients);
       turns.take();
@@ -260,6 +273,7 @@ class HopperBackward {
       rows.weigh(arguments, keys, block, scores, stage.statistics());
       await_score_gradients();
       tile::finish_product<0>(gradients);
+      if (done) values_.release();
       rows.differentiate(arguments, keys, block, scores, gradients, stage.statistics());
       tile::Operand<1, block_queries> weights;
       tile::Operand<1, block_queries> score_gradients;
@@ -272,12 +286,13 @@ class HopperBackward {
                                                    tile::from_panel(stage.grad_out(), own_values.begin));
       tile::start_product<type, Sum::down_columns>(Sums::add, grad_k, score_gradients,
                                                    tile::from_panel(stage.queries(), own_keys.begin));
-      if (owes) {
+      if (owes_) {
         QueryGradient grad_q;
-        start_query_gradient(grad_q, own_keys);
+        start_query_gradient(grad_q);
         turns.pass();
         finish_block<1>(grad_k, grad_v);
         post(grad_q, warp);
+        if (carries_debt && first) owed_keys_.release();
       } else {
         turns.pass();
         finish_block<0>(grad_k, grad_v);
@@ -285,24 +300,32 @@ class HopperBackward {
         ptx::sync_warp();
       }
       if (ptx::elect_one()) ptx::barrier_arrive(shared_ + storage().gradient_barrier);
-      owes = true;
+      owes_ = true;
+      owed_chunk_ = keys.chunk;
       parity_ ^= 1U;
     }
-    values_.release();
 
-    if (owes) {
-      QueryGradient grad_q;
-      await_score_gradients();
-      start_query_gradient(grad_q, own_keys);
-      tile::finish_product<0>(grad_q);
-      keys_.release();
-      post(grad_q, warp);
-    } else {
-      keys_.release();
-    }
-    keys.store(arguments.grad_v, 16 * warp, own_values, grad_v, Rows::value_factor(arguments.scoring));
-    keys.store(arguments.grad_k, 16 * warp, own_keys, grad_k, arguments.scoring.scale);
+    if (unseen) values_.release();
+    if (unseen || !carries_debt) settle(warp);
+    if (unseen) owed_keys_.release();
+    keys_.advance();
+    keys.store(arguments, arguments.grad_v, arguments.shape.value_size, 16 * warp, own_values, grad_v,
+               Rows::value_factor(arguments.scoring));
+    keys.store(arguments, arguments.grad_k, arguments.shape.head_size, 16 * warp, own_keys, grad_k,
+               arguments.scoring.scale);
     rows.finish(arguments);
+  }
+
+  /// Computes the dQ of a tile's last block by itself, if it is owed.
+  WARPFIT_DEVICE void settle(int warp) {
+    if (!owes_) return;
+    QueryGradient grad_q;
+    await_score_gradients();
+    start_query_gradient(grad_q);
+    tile::finish_product<0>(grad_q);
+    owed_keys_.release();
+    post(grad_q, warp);
+    owes_ = false;
   }
 
   /// The consumer's keys as a left operand. In registers they spare shared memory, which bounds the kernel's speed.
@@ -333,10 +356,11 @@ class HopperBackward {
     ptx::barrier_wait(shared_ + storage().gradient_barrier, parity_ ^ 1U);
   }
 
-  WARPFIT_DEVICE void start_query_gradient(QueryGradient& grad_q, Range own) const {
+  WARPFIT_DEVICE void start_query_gradient(QueryGradient& grad_q) const {
     ScoreGradients right = score_gradient_tile(parity_ ^ 1U);
     if constexpr (!halves_columns) right.base += consumer_ * ScoreGradients::bytes;
-    tile::start_transposed_product<type>(grad_q, tile::from_panel(keys_.tile(), first_column(own)), right);
+    const Range own = columns_of<Config.head_size>(Config.chunks == 1 ? 0 : owed_chunk_, Config.head_size);
+    tile::start_transposed_product<type>(grad_q, tile::from_panel(owed_keys_.tile(), first_column(own)), right);
   }
 
   /// Hands the warp's piece of a block's dQ to the sender. Its fence serves the warp's dS^T too.
@@ -357,9 +381,12 @@ class HopperBackward {
   SharedAddress shared_;
   int consumer_;
   tile::Pipeline<tile::SharedTile<Tile::keys, 2 * Config.head_size>, Config.key_stages> keys_;
+  decltype(keys_) owed_keys_;  // Trails `keys_`, and releases each stage once its last dQ has been computed.
   tile::Pipeline<tile::SharedTile<Tile::keys, 2 * Config.value_size>, 1> values_;
   tile::Pipeline<QueryStage, Config.stages> queries_;
   tile::Pipeline<Outbox, 1> outbox_;
+  bool owes_ = false;  // The dQ of the block before.
+  int owed_chunk_ = 0;
   uint32_t parity_ = 0;  // The tile of dS^T to be written next.
 };
 

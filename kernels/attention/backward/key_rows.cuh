@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/attention/backward/key_tile.cuh"
+#include "kernels/attention/backward/mask_bits.cuh"
 #include "kernels/attention/backward/mask_gradient.cuh"
 #include "kernels/attention/scores.cuh"
 
@@ -16,6 +17,8 @@ class KeyRows {
   static constexpr int warp_queries = Config.block_queries / Config.query_splits();
   static constexpr bool needs_head = Config.scores.mask || Config.scores.alibi || Config.scores.dropout != 0;
   static constexpr bool seeds = MaySeed && Config.scores.dropout == 0;
+  static constexpr bool weighs_finally =
+      !Config.scores.softcap && Config.scores.dropout == 0;  // Or `differentiate` does.
   using Scores = tile::Accumulator<Config.row_tiles, warp_queries>;
 
   /// The warp's keys start `key` keys into the tile, and its queries are share `split` of each block.
@@ -24,11 +27,25 @@ class KeyRows {
         query_(split * warp_queries),
         mask_gradient_(arguments, keys, first_key_, split) {}
 
+  /// Comes before the block's products.
+  WARPFIT_DEVICE void read_mask(const BackwardArguments& arguments, const KeyTile<Config>& keys,
+                                const QueryBlock& block) {
+    if constexpr (has_mask_bits) {
+      if (!block.masked) return;
+      const Matrices& mask = arguments.scoring.mask;
+      const int query = block.first + query_;
+      const int64_t corner = mask.offset(keys.batch, block.head, first_key_) + query * mask.column_stride;
+      mask_bits_.read({static_cast<const uint8_t*>(mask.data) + corner, mask.row_stride, mask.column_stride,
+                       keys.sequence.keys - first_key_, keys.sequence.queries - query},
+                      arguments.mask_in_words);
+    }
+  }
+
   /// Where `seeds`, sets the sums that v dO^T must be added to.
   WARPFIT_DEVICE void seed(Scores& gradients, SharedAddress statistics) const {
     if constexpr (seeds) {
       for_each<false, true>(gradients, statistics,
-                            [](float& sum, int, int, const Query& query) { sum = -query.delta; });
+                            [](float& sum, int, int, const Query& query) { sum = query.minus_delta; });
     }
   }
 
@@ -42,7 +59,8 @@ class KeyRows {
     }
     const WorkTile work{keys.batch, block.head};
     Scorer<Config.scores, Config.row_tiles, warp_queries>(scoring, band, work, first_key_)
-        .apply(scores, scoring, block.first + query_, block.masked);
+        .apply(scores, scoring, block.first + query_, block.masked && !has_mask_bits);
+    if (has_mask_bits && block.masked) mask_bits_.hide(scores);
 
     // Keys past the end are zeros, but their weights could still overflow.
     const int present = band.queries - first_key_;
@@ -71,10 +89,10 @@ class KeyRows {
           float& gradient = gradients.at(row, column);
           if constexpr (Config.scores.dropout) {
             const bool kept = pattern.keeps(row, column);
-            gradient = score * ptx::fma(kept ? gradient : 0.0F, arguments.scoring.dropout.scale, -query.delta);
+            gradient = score * ptx::fma(kept ? gradient : 0.0F, arguments.scoring.dropout.scale, query.minus_delta);
             score = kept ? score : 0.0F;
           } else {
-            gradient = score * (seeds ? gradient : gradient - query.delta);
+            gradient = score * (seeds ? gradient : gradient + query.minus_delta);
           }
           mask_gradient_.add(arguments, row, block.first + query_ + tile::lane_column() + tile::column_offset(column),
                              gradient);
@@ -92,12 +110,13 @@ class KeyRows {
  private:
   static constexpr int statistics_each = statistic_count(Config.scores.mask_type);
   static constexpr bool has_excess = statistics_each > static_cast<int>(Statistic::excess);
+  static constexpr bool has_mask_bits = Config.scores.mask && Config.scores.mask_type == Element::boolean;
   /// Otherwise a visible score is itself the value of tanh.
   static constexpr bool keeps_capped = Config.scores.softcap && Config.scores.prescale;
 
   struct Query {
     float offset;
-    float delta;
+    float minus_delta;
     float excess;
   };
 
@@ -127,7 +146,7 @@ class KeyRows {
         return needed ? ptx::load_shared<4>(own + 4 * statistic_index(first, which, statistics_each)) : Words<4>{};
       };
       const Words<4> offsets = load(ForWeight, Statistic::offset);
-      const Words<4> deltas = load(ForGradient, Statistic::delta);
+      const Words<4> deltas = load(ForGradient, Statistic::minus_delta);
       const Words<4> excesses = load(ForWeight && has_excess, Statistic::excess);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -142,6 +161,7 @@ class KeyRows {
 
   int first_key_;
   int query_;
+  MaskBits<Config.row_tiles, warp_queries> mask_bits_;
   MaskGradient<Config> mask_gradient_;
   Scores capped_;
 };

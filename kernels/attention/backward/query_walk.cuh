@@ -33,7 +33,6 @@ struct Turn {
 struct Piece {
   float* cells;
   int count;  // Of cells along the queries that exist; may be more than the piece has, or none.
-  Turn turn;
 };
 
 /// A warp calls with all its lanes.
@@ -62,17 +61,21 @@ class QueryWalk {
     return arguments.workspace.statistics + number_of(arguments, block) * (Config.statistics_bytes() / 4);
   }
 
-  /// Piece `number` of a block's dQ, which starts `query` queries into the block, at `column`.
-  [[nodiscard]] WARPFIT_DEVICE Piece piece(const BackwardArguments& arguments, const QueryBlock& block, int number,
-                                           int query, int column) const {
+  /// The piece of a block's dQ that starts `query` queries into the block, at `column`.
+  [[nodiscard]] WARPFIT_DEVICE Piece piece(const BackwardArguments& arguments, const QueryBlock& block, int query,
+                                           int column) const {
+    return {arguments.workspace.cell(keys_.batch, keys_.sequence, block.head, block.first + query, column),
+            (keys_.sequence.queries - block.first - query + cell_queries - 1) >> 3};
+  }
+
+  /// The tile's turn at piece `number` of a block's dQ.
+  [[nodiscard]] WARPFIT_DEVICE Turn turn(const BackwardArguments& arguments, const QueryBlock& block,
+                                         int number) const {
     const QueryWorkspace& workspace = arguments.workspace;
-    Piece piece{workspace.cell(keys_.batch, keys_.sequence, block.head, block.first + query, column),
-                (keys_.sequence.queries - block.first - query + cell_queries - 1) >> 3};
-    if (workspace.order == Order::any) return piece;
+    if (workspace.order == Order::any) return {};
     const int rank = keys_.block - keys_.band(arguments.scoring.reach).keys_of(block.first).begin / keys_.keys;
     int* counter = workspace.turns + number_of(arguments, block) * max_pieces + number;
-    piece.turn = workspace.order == Order::fixed ? Turn{counter, rank} : Turn{counter, min(rank, 1), rank == 0};
-    return piece;
+    return workspace.order == Order::fixed ? Turn{counter, rank} : Turn{counter, min(rank, 1), rank == 0};
   }
 
  private:
@@ -85,12 +88,16 @@ class QueryWalk {
 
   [[nodiscard]] WARPFIT_DEVICE Blocks visible_blocks(const BackwardArguments& arguments) const {
     const Matrices& summary = arguments.mask_summary;
+    Range seeing = keys_.transposed_band(arguments.scoring.reach)
+                       .keys_of_any({keys_.first_key(), min(keys_.first_key() + keys_.keys, keys_.sequence.keys)});
+    if (keys_.slice >= 0) {
+      const int begin = keys_.slice * arguments.slicing.queries;
+      seeing = {max(seeing.begin, begin), min(seeing.end, begin + arguments.slicing.queries)};
+    }
     // Turns are counted by the band alone, so whoever takes them visits the blocks that the mask hides too.
-    return {keys_.transposed_band(arguments.scoring.reach),
-            {keys_.first_key(), min(keys_.first_key() + keys_.keys, keys_.sequence.keys)},
+    return {seeing, keys_.sequence.queries,
             static_cast<const uint8_t*>(summary.data) + summary.offset(keys_.batch, head_) + keys_.block,
-            summary.row_stride,
-            arguments.workspace.order == Order::any};
+            summary.row_stride, arguments.workspace.order == Order::any};
   }
 
   KeyTile<Config> keys_;

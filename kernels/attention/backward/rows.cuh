@@ -13,16 +13,21 @@ template <RowsConfig Config>
 struct Row : SequenceTile {
   int index;  // Within the sequence.
 
-  WARPFIT_DEVICE explicit Row(const RowsArguments& arguments) {
-    const auto warp = static_cast<uint32_t>(ptx::block_index() * rows_warps + tile::warp_index());
-    const auto cells = static_cast<uint32_t>(arguments.block_rows / cell_queries);
-    static_cast<SequenceTile&>(*this) = block_at(arguments, static_cast<int>(warp / cells));
-    index = block * arguments.block_rows + static_cast<int>(warp % cells) * cell_queries + tile::lane_row();
+  /// The warp has the rows of one `cell` of block `number`.
+  WARPFIT_DEVICE Row(const Shape& shape, const RowBlocks& blocks, int number, int cell)
+      : SequenceTile(block_at(shape, blocks, number)),
+        index(block * blocks.rows + cell * cell_queries + tile::lane_row()) {}
+
+  /// `group` counts the rows of all blocks of queries, in units of `rows_per_block`.
+  static WARPFIT_DEVICE Row of_queries(const RowsArguments& arguments, int group) {
+    const auto warp = static_cast<uint32_t>(group * rows_warps + tile::warp_index());
+    const auto cells = static_cast<uint32_t>(arguments.queries.rows / cell_queries);
+    return {arguments.shape, arguments.queries, static_cast<int>(warp / cells), static_cast<int>(warp % cells)};
   }
 
-  static WARPFIT_DEVICE SequenceTile block_at(const RowsArguments& arguments, int number) {
-    return arguments.list != nullptr ? tile_at<true>(arguments.schedule, arguments.shape, arguments.list, number)
-                                     : tile_at<false>(arguments.schedule, arguments.shape, nullptr, number);
+  static WARPFIT_DEVICE SequenceTile block_at(const Shape& shape, const RowBlocks& blocks, int number) {
+    return blocks.list != nullptr ? tile_at<true>(blocks.schedule, shape, blocks.list, number)
+                                  : tile_at<false>(blocks.schedule, shape, nullptr, number);
   }
 
   [[nodiscard]] WARPFIT_DEVICE int token() const { return sequence.first_query + index; }
@@ -52,16 +57,17 @@ struct Row : SequenceTile {
     }
   }
 
-  WARPFIT_DEVICE void store(const Matrices& tensor, int column, int columns, const float (&from)[8]) const {
+  WARPFIT_DEVICE void store(const Matrices& tensor, int of_head, int column, int columns,
+                            const float (&from)[8]) const {
     Words<4> chunk;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       chunk.word[i / 2] = tile::pack<Config.element>(from[i / 2 * 2], from[i / 2 * 2 + 1]);
       if (!Config.in_chunks && column + i < columns) {
-        ptx::store_global(at(tensor, head, column + i), static_cast<uint16_t>(chunk.word[i / 2] >> (i % 2 * 16)));
+        ptx::store_global(at(tensor, of_head, column + i), static_cast<uint16_t>(chunk.word[i / 2] >> (i % 2 * 16)));
       }
     }
-    if constexpr (Config.in_chunks) ptx::store_global(at(tensor, head, column), chunk);
+    if constexpr (Config.in_chunks) ptx::store_global(at(tensor, of_head, column), chunk);
   }
 
   [[nodiscard]] WARPFIT_DEVICE float number(const Matrices& tensor) const {
@@ -92,7 +98,7 @@ WARPFIT_DEVICE void prepare_backward(const RowsArguments& arguments) {
   tile::take_turn_in_stream();
   const Shape& shape = arguments.shape;
   const QueryWorkspace& workspace = arguments.workspace;
-  const Row<Config> row(arguments);
+  const auto row = Row<Config>::of_queries(arguments, ptx::block_index());
   if (ptx::block_index() == 0 && ptx::thread_index() == 0) ptx::store_global(arguments.tiles_taken, 0);
   if (!row.exists || row.owner != Owner::sequence) return;
 
@@ -113,18 +119,18 @@ WARPFIT_DEVICE void prepare_backward(const RowsArguments& arguments) {
   delta = tile::row_sum(delta);
 
   constexpr int count = statistic_count(Config.mask_type);
-  const int64_t first_block = workspace.first_block(row.batch, row.sequence, row.head, arguments.block_rows);
-  float* statistics = workspace.statistics + first_block * count * arguments.block_rows;
+  const int64_t first_block = workspace.first_block(row.batch, row.sequence, row.head, arguments.queries.rows);
+  float* statistics = workspace.statistics + first_block * count * arguments.queries.rows;
   const auto write = [&](Statistic which, float value) {
     if (tile::lane_column() == 0) ptx::store_global(statistics + statistic_index(row.index, which, count), value);
   };
   constexpr bool additive = Config.mask_type != Element::boolean;
   write(Statistic::offset, lse == -infinity ? lse : lse * (additive ? -1.0F : -log2_e));
-  write(Statistic::delta, lse == -infinity ? 0.0F : delta);
+  write(Statistic::minus_delta, lse == -infinity ? 0.0F : -delta);
   if constexpr (additive) write(Statistic::excess, -ptx::log2(count_tied_keys(arguments, row, lse)));
 
   const int first = row.index - tile::lane_row();
-  if (workspace.order != Order::any && first == row.block * arguments.block_rows && tile::lane_index() < max_pieces) {
+  if (workspace.order != Order::any && first == row.block * arguments.queries.rows && tile::lane_index() < max_pieces) {
     ptx::store_global(workspace.turns + (first_block + row.block) * max_pieces + tile::lane_index(), 0);
   }
   const Range cell_rows{first, min(first + cell_queries, row.sequence.queries)};
@@ -138,10 +144,9 @@ WARPFIT_DEVICE void prepare_backward(const RowsArguments& arguments) {
 
 /// Scales and rounds the sums of dQ.
 template <RowsConfig Config>
-WARPFIT_DEVICE void round_query_gradient(const RowsArguments& arguments) {
-  tile::take_turn_in_stream();
+WARPFIT_DEVICE void round_query_gradient(const RowsArguments& arguments, int group) {
   const Shape& shape = arguments.shape;
-  const Row<Config> row(arguments);
+  const auto row = Row<Config>::of_queries(arguments, group);
   if (!row.exists || row.index >= row.sequence.queries) return;
   const float scale = as_owned({arguments.scoring.scale, 0.0F}, row.owner).factor;
   row.for_each_chunk(shape.head_size, [&](int column) {
@@ -155,32 +160,44 @@ WARPFIT_DEVICE void round_query_gradient(const RowsArguments& arguments) {
     float gradients[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) gradients[i] = ptx::from_bits(halves[i / 4].word[i % 4]) * scale;
-    row.store(arguments.grad_q, column, shape.head_size, gradients);
+    row.store(arguments.grad_q, row.head, column, shape.head_size, gradients);
   });
 }
 
-/// Adds up the parts of dK and dV that came from different query heads.
+/// Adds up the parts of dK and dV. They may be many and the rows few, so a lane has only one chunk of one gradient.
 template <RowsConfig Config>
-WARPFIT_DEVICE void sum_head_parts(const RowsArguments& arguments) {
-  tile::take_turn_in_stream();
+WARPFIT_DEVICE void sum_parts(const RowsArguments& arguments, int group) {
   const Shape& shape = arguments.shape;
-  const Row<Config> row(arguments);
-  if (row.index >= shape.keys) return;
-  const auto sum = [&](const Matrices& to, const Matrices& parts, int columns) {
-    row.for_each_chunk(columns, [&](int column) {
-      float total[8] = {};
+  const Schedule& schedule = arguments.keys.schedule;
+  const Row<Config> row(shape, arguments.keys, arguments.whole_blocks + group, tile::warp_index());
+  if (row.index >= shape.keys || (group < schedule.section_tiles.value && row.index < arguments.whole_keys)) return;
+  const auto sum = [&](const KeyGradient& gradient, int share, int columns) {
+    const int column = share * part_columns + 4 * tile::lane_column();
+    if (share < 0 || column >= columns) return;
+    float total[8] = {};
 #pragma unroll 4
-      for (int part = 0; part < arguments.parts; ++part) {
-        float term[8];
-        row.load(term, parts, row.head * arguments.parts + part, column, columns);
+    for (int part = 0; part < arguments.parts; ++part) {
+      float term[8];
+      row.load(term, gradient.parts, row.key_head, part * columns + column, (part + 1) * columns);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) total[i] += term[i];
-      }
-      row.store(to, column, columns, total);
-    });
+      for (int i = 0; i < 8; ++i) total[i] += term[i];
+    }
+    row.store(gradient.total, row.key_head, column, columns, total);
   };
-  sum(arguments.grad_k, arguments.key_parts, shape.head_size);
-  sum(arguments.grad_v, arguments.value_parts, shape.value_size);
+  const int share = row.head - row.key_head * schedule.group.value;
+  sum(arguments.grad_k, share, shape.head_size);
+  sum(arguments.grad_v, share - ceil_div(shape.head_size, part_columns), shape.value_size);
+}
+
+/// One launch does both, since a small problem would spend as long on starting another as on running it.
+template <RowsConfig Config>
+WARPFIT_DEVICE void finish_backward(const RowsArguments& arguments) {
+  tile::take_turn_in_stream();
+  if (ptx::block_index() < arguments.summed_blocks) {
+    sum_parts<Config>(arguments, ptx::block_index());
+  } else {
+    round_query_gradient<Config>(arguments, ptx::block_index() - arguments.summed_blocks);
+  }
 }
 
 /// A sink is a key whose value is zero, so its gradient is the sum of -P delta. A block takes a head, and each warp
@@ -190,15 +207,15 @@ WARPFIT_DEVICE void sum_sink_gradient(const RowsArguments& arguments) {
   tile::take_turn_in_stream();
   constexpr int count = statistic_count(Config.mask_type);
   const QueryWorkspace& workspace = arguments.workspace;
-  const int rows = arguments.block_rows;
+  const int rows = arguments.queries.rows;
   const int heads = arguments.shape.heads;
   const int head = ptx::block_index();
   const float sink = load_sink<Config.element>(arguments.scoring, head);
   float sum = 0.0F;
   // All heads form one section, so they take turns in the schedule.
-  for (int number = tile::warp_index() * heads + head; number < arguments.schedule.tiles;
+  for (int number = tile::warp_index() * heads + head; number < arguments.queries.schedule.tiles;
        number += rows_warps * heads) {
-    const SequenceTile work = Row<Config>::block_at(arguments, number);
+    const SequenceTile work = Row<Config>::block_at(arguments.shape, arguments.queries, number);
     if (!work.exists) break;
     sum += as_owned({}, work.owner).factor;
     if (work.owner != Owner::sequence) continue;
@@ -208,8 +225,8 @@ WARPFIT_DEVICE void sum_sink_gradient(const RowsArguments& arguments) {
     for (int query = work.block * rows + tile::lane_index(); query < end; query += warp_size) {
       const int64_t index = arguments.lse.offset(work.batch, head, work.sequence.first_query + query);
       const float lse = tile::load_number<Element::float32>(arguments.lse.data, index);
-      const auto delta = ptx::load_global<float>(statistics + statistic_index(query, Statistic::delta, count));
-      if (lse != -infinity) sum -= ptx::exp2((sink - lse) * log2_e) * delta;
+      const float* minus_delta = statistics + statistic_index(query, Statistic::minus_delta, count);
+      if (lse != -infinity) sum += ptx::exp2((sink - lse) * log2_e) * ptx::load_global<float>(minus_delta);
     }
   }
   sum = tile::combine_in_block<rows_warps>(sum, ptx::shared_base(), [](float a, float b) { return a + b; });

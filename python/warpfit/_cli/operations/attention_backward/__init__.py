@@ -33,9 +33,9 @@ def _call(flags: Flags) -> Call:
 
 
 def _common_calls() -> Iterator[Call]:
-    # Grouped heads add a kernel, and change no other.
-    for dtype, head_dim, mask in itertools.product(("fp16", "bf16"), (64, 128), (None, "square")):
-        yield _call({"dtype": dtype, "head_dim": head_dim, "mask": mask, "kv_heads": 1})
+    # Lengths are run-time values, but the planner may choose shorter blocks for few queries.
+    for dtype, head_dim, mask, length in itertools.product(("fp16", "bf16"), (64, 128), (None, "square"), (64, 8192)):
+        yield _call({"dtype": dtype, "head_dim": head_dim, "mask": mask, "length": length})
 
 
 def _self_test(device: str) -> list[str]:
