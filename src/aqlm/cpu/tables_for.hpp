@@ -61,12 +61,15 @@ class TablesFor {
     }
   }
 
-  /// As a tree, so that few additions wait for each other.
+  /// As a tree, so that few additions wait for each other. Loads are the limit, so eight codes share one.
   template <int Width>
   static float sum_of(const uint8_t* codes, const float* table) {
+    static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
     if constexpr (Width <= 8) {
-      float sum = table[codes[0]];
-      for (int64_t i = 1; i < Width; ++i) sum += (table + i * table_entries)[codes[i]];
+      uint64_t word = 0;
+      __builtin_memcpy(&word, codes, Width);
+      float sum = table[word & 0xffU];
+      for (int64_t i = 1; i < Width; ++i) sum += (table + i * table_entries)[(word >> 8 * i) & 0xffU];
       return sum;
     } else {
       return sum_of<Width / 2>(codes, table) + sum_of<Width / 2>(codes + Width / 2, table + Width / 2 * table_entries);
