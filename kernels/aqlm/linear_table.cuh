@@ -64,6 +64,24 @@ class Tabulator {
     }
   }
 
+  /// A barrier of the block, and the wait for `load`. The assembler would wait before it starts the caller's loads, or
+  /// for those too if a value's first use is in a loop. So each value meets a zero that is read after the barrier.
+  WARPFIT_DEVICE void wait() {
+    // In a line that this warp will write.
+    const SharedAddress own = ptx::shared_base() + table_bytes + line_ * line_bytes + 4 * tile::lane_index();
+    ptx::store_shared(own, Words<1>{});
+    ptx::sync_block();
+    const uint32_t zero = ptx::load_shared<1>(own).word[0];
+    ptx::sync_warp();
+#pragma unroll
+    for (int i = 0; i < books * chunks * 2; ++i) entries_[i / 2 / chunks][i / 2 % chunks][i % 2] |= zero;
+#pragma unroll
+    for (auto& row : inputs_) {
+#pragma unroll
+      for (int i = 0; i < input_words; ++i) row[i / 4].word[i % 4] |= zero;
+    }
+  }
+
   /// Fits two rows' products into the range of their type. Returns what the sums of `own_row` must be multiplied by.
   /// A row that is not finite would spoil the other, so it is replaced by zeros, and its factor by NaN.
   WARPFIT_DEVICE float fit_range(int own_row) {
@@ -229,6 +247,7 @@ class BatchStream {
     const int row_codes = layer.in_features / C.scheme.in_group * C.scheme.codebooks;
     column_ = row_of_codes<C>(layer, 0) + min(code, row_codes - lane_codes);
     ptx::pin_register(column_);
+    ptx::pin_register(stride_);
   }
 
   /// Beyond the last feature it leaves the codes as they are.
@@ -338,10 +357,11 @@ WARPFIT_DEVICE void multiply(const Arguments& arguments) {
   sums.announce_start();
   // Loads return in order, so the tables' come first. The codes are on their way while those are made.
   tabulator.load();
+  ptx::sync_warp();
 #pragma unroll
   for (Batch<C>& batch : batches) stream.fetch(batch);
   sums.load_ahead();
-  ptx::sync_warp();  // Or the assembler moves the loads behind the products.
+  tabulator.wait();
   float factor = 1.0F;
   if constexpr (C.batch_rows == 2) factor = tabulator.fit_range(reader.own_row());
   tabulator.write();
