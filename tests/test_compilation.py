@@ -79,14 +79,12 @@ GENERAL = {
 }
 PLANS = TUNED | TUNED_ON_HOPPER | GENERAL
 CASES = [(gpu, plan) for gpu in TARGETS for plan in TUNED | GENERAL] + [("h100", plan) for plan in TUNED_ON_HOPPER]
-# For each: the GPU, the call, and the bytes that may spill. At head size 128, a third consumer or a second
-# row tile is worth a few spilled scalars.
 QUANTIZED = {
-    "h100-fp8-64": ("h100", attention(BFLOAT16, 64, precision=INT8_FP8), 0),
-    "h100-fp8-128": ("h100", attention(BFLOAT16, 128, precision=INT8_FP8), 80),
-    "h100-fp16-128": ("h100", attention(BFLOAT16, 128, precision=INT8_FP16), 0),
-    "rtx4090-fp8-128": ("rtx4090", attention(BFLOAT16, 128, precision=INT8_FP8), 128),
-    "t4-fp16-64": ("t4", attention(FLOAT16, 64, precision=INT8_FP16), 0),
+    "h100-fp8-64": ("h100", attention(BFLOAT16, 64, precision=INT8_FP8)),
+    "h100-fp8-128": ("h100", attention(BFLOAT16, 128, precision=INT8_FP8)),
+    "h100-fp16-128": ("h100", attention(BFLOAT16, 128, precision=INT8_FP16)),
+    "rtx4090-fp8-128": ("rtx4090", attention(BFLOAT16, 128, precision=INT8_FP8)),
+    "t4-fp16-64": ("t4", attention(FLOAT16, 64, precision=INT8_FP16)),
 }
 
 
@@ -124,13 +122,12 @@ def test_a_plan_compiles_cleanly(gpu, plan):
 def test_an_8_bit_plan_compiles_cleanly(plan):
     if error := _native.nvrtc_status()["error"]:
         pytest.skip(error)
-    gpu, call, allowed = QUANTIZED[plan]
+    gpu, call = QUANTIZED[plan]
     kernels = _native.compile("attention", call, gpu)
-    assert "int8" in kernels[-1]["name"]
+    assert any("int8" in kernel["name"] for kernel in kernels)
     for kernel in kernels:
-        assert_clean(kernel, may_spill=True)
+        assert_clean(kernel, may_spill=False)
         assert "C7517" not in kernel["log"], f"ptxas adds a wait for wgmma in {kernel['name']}"
-        assert int(re.search(r"(\d+) bytes spill stores", kernel["log"])[1]) <= allowed, kernel["log"]
 
 
 @pytest.mark.parametrize("gpu", BLACKWELL)

@@ -57,10 +57,12 @@ def test_a_clamped_fma_keeps_subnormal_numbers_and_takes_nan_to_zero(check):
 
 
 def test_arithmetic_on_pairs(check):
-    given = (torch.randn(3, 64) * torch.logspace(-4, 2, 64)).half()
-    fused = (given[0].double() * given[1] + given[2]).half().view(torch.int16)
-    a, b, _ = given.view(torch.int16)
-    check(Probe("pair_arithmetic", "sm_90a", header="narrow.cuh"), given, torch.cat([fused, (a + b).clamp(min=0)]))
+    numbers = torch.randn(3, 64) * torch.logspace(-4, 2, 64)
+    halves, bfloats = numbers.half(), numbers.bfloat16()
+    fused = [(a.double() * b + c).to(a.dtype).view(torch.int16) for a, b, c in (halves, bfloats)]
+    given = torch.cat([halves.view(torch.int16), bfloats.view(torch.int16)])
+    expected = torch.cat([fused[0], (given[0] + given[1]).clamp(min=0), fused[1]])
+    check(Probe("pair_arithmetic", "sm_90a", header="narrow.cuh"), given, expected)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ STATED_LIMITS = {
     "k-offset": {"int8_fp8": 4.1, "int8_fp16": 1.3},
     "q-offset": {"int8_fp8": 4.1, "int8_fp16": 3.0},
     "v-offset": {"int8_fp8": 0.25, "int8_fp16": 0.25},
-    "outlier-keys": {"int8_fp8": 3.3, "int8_fp16": 1.3},
+    "outlier-keys": {"int8_fp8": 3.0, "int8_fp16": 1.3},
     "sharp": {"int8_fp8": 4.1, "int8_fp16": 2.7},
 }
 
@@ -56,6 +56,26 @@ def test_channels_of_outliers_are_spread(precision, inputs):
     k[..., [3, 77]] *= 12
     error = relative_error(attend(q, k, v, precision), reference.attention(q, k, v)[0])
     assert error <= quantized.LIMITS[precision] + 0.008  # Without the rotation it is over twice the plain error.
+
+
+@on("emulated-h100/int8_fp8", "emulated-rtx4090/int8_fp8", "gpu/int8_fp8", "gpu-as-rtx4090/int8_fp8")
+def test_the_values_of_a_key_that_stands_out_are_rounded_with_care(precision, inputs):
+    q, k, v = inputs.qkv(4, 200, heads=16)
+    q[:] = k[:, 77:78]
+    k[:, 77] *= 10
+    error = relative_error(attend(q, k, v, precision), v[:, 77:78].expand_as(q).double())
+    assert error <= 0.0205  # With a scale taken blindly, e4m3 errs by 2.25%.
+
+
+@on("emulated-h100/int8_fp16", "gpu/int8_fp16")
+@pytest.mark.parametrize("octaves", [3.9, 4.1, 7.9, 30])
+def test_whole_blocks_of_scores_may_lie_far_above_those_before(target, precision, octaves):
+    """Blocks are taken from the last to the first, and fp16 has little room for the sums of their weights."""
+    inputs = Inputs(target, torch.float16, 64)
+    q, k, v = inputs.qkv(9, 768)
+    q[:], k[:] = 1, 0
+    k[:, :384] = octaves * math.log(2) / 8
+    assert relative_error(attend(q, k, v, precision), reference.attention(q, k, v)[0]) <= quantized.LIMITS[precision]
 
 
 @EVERY_FORM
@@ -141,7 +161,7 @@ def test_sums_survive_100_000_keys(precision, inputs):
 )
 def test_the_cogvideox_shape(target):
     q, k, v = Inputs(target, torch.bfloat16, 64).qkv(17776, 17776, batch=2, heads=30)
-    assert "int8_fp8" in warpfit.explain(warpfit.attention, q, k, v, precision="int8_fp8").kernels[-1].name
+    assert "int8_fp8" in quantized.kernel_of(warpfit.explain(warpfit.attention, q, k, v, precision="int8_fp8"))
     out = warpfit.attention(q, k, v, precision="int8_fp8")
     assert out.isfinite().all()
     exact = torch.cat([reference.attention(q[:, ::101, [h]], k[:, :, [h]], v[:, :, [h]])[0] for h in range(30)], 2)

@@ -36,9 +36,9 @@ def explain(gpu, precision, batch, heads, length, head_size, queries=None, **opt
 )
 def test_video_takes_the_most_loss_that_the_gpu_has_a_use_for(gpu, kernel):
     plan = explain(gpu, "int8_fp8", **VIDEO)
-    assert plan.kernels[-1].name == f"attention_forward_{kernel}"
+    assert quantized.kernel_of(plan) == f"attention_forward_{kernel}"
     assert ("needs FP8 tensor cores" in str(plan)) == ("fp16" in kernel)
-    assert "fp8" not in explain(gpu, "int8_fp16", **VIDEO).kernels[-1].name
+    assert "fp8" not in quantized.kernel_of(explain(gpu, "int8_fp16", **VIDEO))
     assert "int8" not in str(explain(gpu, "exact", **VIDEO))
 
 
@@ -56,8 +56,33 @@ def test_video_takes_the_most_loss_that_the_gpu_has_a_use_for(gpu, kernel):
 @pytest.mark.parametrize("gpu", ["rtx4090", "h100"])
 def test_the_plan_says_why_it_stays_exact(gpu, change, reason):
     plan = explain(gpu, "int8_fp8", **VIDEO | change)
-    assert "int8" not in plan.kernels[-1].name
+    assert "int8" not in quantized.kernel_of(plan)
     assert reason in str(plan)
+
+
+def test_hopper_stays_exact_if_most_scores_would_need_converting():
+    mask = torch.empty(1, 1, VIDEO["length"], VIDEO["length"], dtype=torch.bfloat16, device="meta")
+    for options in ({"softcap": 30.0}, {"mask": mask}):
+        plan = explain("h100", "int8_fp8", **VIDEO, **options)
+        assert quantized.kernel_of(plan) == "attention_forward_hopper"
+        assert "capped or added to" in str(plan)
+    assert "int8_fp8" in quantized.kernel_of(explain("h100", "int8_fp8", **VIDEO, mask=mask[:, :, :1]))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "precision", "offered"),
+    [
+        ("h100", "exact", set()),
+        ("h100", "int8_fp16", {"int8_fp16_hopper"}),
+        ("h100", "int8_fp8", {"int8_fp16_hopper", "int8_fp8_hopper"}),
+        ("rtx4090", "int8_fp16", {"int8_fp16_portable"}),
+        ("t4", "int8_fp8", {"int8_fp16_portable"}),
+    ],
+)
+def test_tuning_tries_the_8_bit_kernels_that_the_call_allows(gpu, precision, offered):
+    q = torch.empty(1, 500, 8, 64, dtype=torch.float16, device="meta")
+    found = _native.candidates(*intercept(warpfit.attention, (q, q, q), {"precision": precision}), gpu)
+    assert set(re.findall(r"int8_fp\d+_[a-z]+", " ".join(each["choice"] for each in found["candidates"]))) == offered
 
 
 @pytest.mark.parametrize(("precision", "head_size"), [("exact", 64), ("int8_fp8", 320)])

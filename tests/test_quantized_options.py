@@ -42,6 +42,20 @@ def test_bands_and_grouped_heads(precision, queries, keys, options, inputs):
     check(inputs, *inputs.qkv(queries, keys, batch=2, heads=4, key_heads=2), precision, **options)
 
 
+@pytest.mark.sanitize
+@on("emulated-h100/int8_fp8", "emulated-h100/int8_fp16", *HOPPER)
+@pytest.mark.parametrize(("parts", "queries", "keys"), [(2, 70, 500), (4, 300, 230)])
+def test_tiles_that_are_cut_into_pieces(precision, parts, queries, keys, inputs, monkeypatch):
+    monkeypatch.setenv("WARPFIT_KERNEL", f"int8:parts={parts}")
+    q, k, plain_v = inputs.qkv(queries, keys, heads=2)
+    k, v = with_offset(inputs, k, 2), with_offset(inputs, plain_v, 0.25)
+    options = {"causal": True, "sinks": torch.tensor([5.0, -math.inf], device=q.device)}
+    plan = warpfit.explain(warpfit.attention, q, k, v, precision=precision, **options)
+    assert plan.kernels[-1].name == "attention_join"
+    found = warpfit.attention(q, k, v, precision=precision, return_lse=True, **options)
+    quantized.assert_close(found, reference.attention(q, k, v, **options), precision)
+
+
 @EVERY_FORM
 def test_sinks_compete_with_the_true_scores(precision, inputs):
     q, k, v = inputs.qkv(70, 200, heads=3)
@@ -58,6 +72,14 @@ def test_a_cap_alibi_and_an_additive_mask_see_the_true_scores(precision, narrow)
     mask[0, :, 5], mask[1, :, :, 100:270] = -math.inf, -math.inf
     options = {"softcap": 8.0, "alibi_slopes": narrow.uniform(2) / 50, "mask": mask}
     check(narrow, *narrow.qkv(70, 300, batch=2, heads=2), precision, **options)
+
+
+@on("emulated-h100/int8_fp8", "emulated-h100/int8_fp16", *HOPPER)
+@pytest.mark.parametrize("scale", [0.1, -0.1])
+def test_blocks_that_a_mask_of_numbers_leaves_alone_join_the_others(precision, scale, narrow):
+    mask = torch.zeros(2, 1, 1, 700, device=narrow.device)
+    mask[0, ..., 650:], mask[0, ..., 200:300], mask[1, ..., 400:] = -math.inf, 1.5, torch.finfo(torch.float32).min
+    check(narrow, *narrow.qkv(40, 700, batch=2, heads=2), precision, mask=mask, scale=scale)
 
 
 @on("gpu/int8_fp8", "gpu-as-rtx4090/int8_fp8")
@@ -117,6 +139,10 @@ def test_views(precision, margin, inputs):
     views = amid_nans(q, margin)[0], amid_nans(k[:1], margin)[0].expand_as(k), amid_nans(v, margin)[0]
     found = quantized.run(warpfit.attention, *views, precision=precision, layout="bhsd")
     quantized.assert_close(found, reference.attention(*views, layout="bhsd"), precision)
+    with quantized.pinned():
+        assert "int8_fp8_hopper" in quantized.kernel_of(
+            warpfit.explain(warpfit.attention, *views, precision=precision, layout="bhsd")
+        )
 
 
 @ON_HOPPER

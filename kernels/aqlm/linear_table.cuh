@@ -107,7 +107,7 @@ class Tabulator {
 #pragma unroll
       for (int i = 0; i < input_words; ++i) {
         uint32_t& word = inputs_[row][i / 4].word[i % 4];
-        if constexpr (is_narrow) word = ptx::fma_float16_pairs(word, ptx::pack_float16(factor, factor), 0);
+        if constexpr (is_narrow) word = ptx::fma_pairs<Element::float16>(word, ptx::pack_float16(factor, factor), 0);
         word = is_finite ? word : 0;
       }
       if (row == own_row) own_factor = ptx::from_bits(is_finite ? (127 - shift) << 23U : 0x7fffffffU);

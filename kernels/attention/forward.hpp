@@ -41,7 +41,8 @@ struct ForwardConfig {
   int packed = 0;
   int int8_scores = 0;  // q and k have the form of quantized/format.hpp.
   Staging staging = Staging::none;
-  int overlaps_weights = 0;  // With a footer: p v starts while half of its weights are still being formed.
+  int coded = 0;             // The 8-bit kernel on wgmma, which takes q in 16 bits and quantizes it itself.
+  int overlaps_weights = 0;  // Its p v starts while half of the weights are still being formed.
 
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int block_queries() const { return warps * row_tiles * 16; }
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr bool staged() const { return staging != Staging::none; }
@@ -53,8 +54,10 @@ struct ForwardConfig {
     return warps == 12 && packed == 0 && !scores.mask;
   }
 
-  /// Whether tiles may be cut into pieces.
-  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr bool takes_pieces() const { return packed == 0 && int8_scores == 0; }
+  /// Whether tiles may be cut into pieces. The portable 8-bit kernels have no registers for it.
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr bool takes_pieces() const {
+    return packed == 0 && (int8_scores == 0 || coded != 0);
+  }
 
   /// The types of the two products.
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr Element key_type() const {
@@ -66,6 +69,9 @@ struct ForwardConfig {
 
   /// The tiles of q and k have a row for each token. So has that of v, unless it is staged.
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int head_bytes() const { return head_size * bytes_of(key_type()); }
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int query_bytes() const {
+    return coded != 0 ? 2 * head_size : head_bytes();
+  }
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int value_rows() const {
     return staged() ? value_size + footer_rows(staging) : block_keys;
   }
@@ -73,9 +79,11 @@ struct ForwardConfig {
     return (staged() ? block_keys : value_size) * bytes_of(value_type());
   }
 
-  /// With a footer: the rows of the tile whose product with itself is the scores' bias, and the columns of p v that are
-  /// formed at once.
-  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int bias_rows() const { return has_footer() ? max(block_keys, 64) : 0; }
+  /// If `coded`: the rows of the tile whose product with itself is the scores' bias, if the tensor cores write that;
+  /// and the columns of a staged p v that are formed at once.
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int bias_rows() const {
+    return coded != 0 && head_size <= 128 ? max(block_keys, 64) : 0;
+  }
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int part_columns() const { return value_size > 128 ? 128 : value_rows(); }
 };
 
@@ -87,6 +95,7 @@ struct ForwardStorage {
   // The Hopper family adds these.
   int outputs;  // A tile of 16 rows for each warp.
   int bias;
+  int query_terms;
   int query_barriers;
   int key_barriers;
   int value_barriers;
@@ -94,12 +103,13 @@ struct ForwardStorage {
   int end;
 
   WARPFIT_HOST_DEVICE constexpr explicit ForwardStorage(const ForwardConfig& config)
-      : keys(config.query_stages * config.block_queries() * config.head_bytes()),
+      : keys(config.query_stages * config.block_queries() * config.query_bytes()),
         values(keys + config.stages * config.block_keys * config.head_bytes()),
         tiles_end(values + config.stages * config.value_rows() * config.value_row_bytes()),
         outputs(round_up(tiles_end, config.stored_columns == 0 ? 512 : 1024)),
         bias(outputs + config.block_queries() * config.stored_columns * 2),
-        query_barriers(bias + config.bias_rows() * 32 * bias_steps(config.head_size)),
+        query_terms(bias + config.bias_rows() * 32),
+        query_barriers(query_terms + config.coded * config.block_queries() * static_cast<int>(sizeof(QueryTerms))),
         key_barriers(query_barriers + tile::pipeline_barrier_bytes(config.query_stages)),
         value_barriers(key_barriers + tile::pipeline_barrier_bytes(config.stages)),
         tile_messages(value_barriers + tile::pipeline_barrier_bytes(config.stages)),

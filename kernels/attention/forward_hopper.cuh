@@ -66,7 +66,7 @@ class HopperForward {
     ptx::fence_async_proxy();
   }
 
-  /// Loads tiles in the order in which consumers need them: a tile of v follows the next tile of k, unless staged.
+  /// Loads tiles in the order in which consumers need them: a tile of v follows the next tile of k, unless `coded`.
   template <typename Feed>
   WARPFIT_DEVICE void produce(const HopperForwardArguments& arguments, Feed feed) {
     const ForwardArguments& common = arguments.common;
@@ -95,6 +95,9 @@ class HopperForward {
         if constexpr (Config.staged()) {
           values_.acquire();
           values_.fill(arguments.v, staged_box(common.shape, work, first_key));
+        } else if constexpr (Config.coded) {
+          values_.acquire();
+          feed.fill(values_, arguments.v, origin);
         } else {
           load_owed_values();
           owed_values = origin;
@@ -290,7 +293,7 @@ class HopperForward {
     }
   }
 
-  tile::Pipeline<tile::SharedTile<block_queries, Config.head_bytes()>, Config.query_stages> queries_;
+  tile::Pipeline<tile::SharedTile<block_queries, Config.query_bytes()>, Config.query_stages> queries_;
   tile::Pipeline<tile::SharedTile<Config.block_keys, Config.head_bytes()>, Config.stages> keys_;
   tile::Pipeline<tile::SharedTile<Config.value_rows(), Config.value_row_bytes()>, Config.stages> values_;
   SharedAddress tile_messages_;

@@ -79,16 +79,20 @@ struct FinishedRows {
   WARPFIT_DEVICE void store(const ForwardArguments& arguments,
                             tile::Accumulator<Config.row_tiles, Config.value_size>& output, int first_column) const {
     if constexpr (Config.staged()) {
-      const float* own = centre + first_column + tile::lane_column();
+      // Staging has so ordered the columns that the lane has eight adjacent ones of every 32.
+      const float* own = centre + first_column + 4 * tile::lane_column();
+      Words<4> fours[Config.value_size / 16];
+#pragma unroll
+      for (int i = 0; i < Config.value_size / 16; ++i)
+        fours[i] = ptx::load_global<Words<4>>(own + i / 2 * 32 + i % 2 * 4);
       output.for_each([&](float& sum, int row, int column) {
-        const auto pair = ptx::load_global<Words<2>>(own + tile::column_offset(column & ~1));
-        sum = ptx::fma(ptx::from_bits(pair.word[column % 2]), totals[row], sum);
+        sum = ptx::fma(ptx::from_bits(fours[column / 4].word[column % 4]), totals[row], sum);
       });
     }
     const auto rows = matrix_of(of_piece ? arguments.pieces.out : arguments.out, origin.batch, origin.head, count,
                                 arguments.shape.value_size, origin.row);
-    tile::store_scaled<Config.element, Config.copy != tile::Copy::elements>(rows.from_column(first_column), output,
-                                                                            factors);
+    tile::store_scaled<Config.element, Config.copy != tile::Copy::elements, Config.staged()>(
+        rows.from_column(first_column), output, factors);
   }
 };
 
@@ -99,8 +103,9 @@ class QueryRows {
   using Scores = tile::Accumulator<Config.row_tiles, Config.block_keys>;
   using Weights = tile::Operand<Config.row_tiles, Config.block_keys * bytes_of(Config.value_type()) / 2>;
   using Output = tile::Accumulator<Config.row_tiles, Config.value_size>;
-  using OwnSoftmax = Either<Config.has_footer(), CodedSoftmax<Config>,
-                            Either<Config.int8_scores != 0, QuantizedSoftmax<Config>, Softmax<Config.row_tiles>>>;
+  using OwnSoftmax =
+      Either<Config.coded != 0, Either<Config.staged(), BlockwiseSoftmax<Config>, RunningSoftmax<Config>>,
+             Either<Config.int8_scores != 0, QuantizedSoftmax<Config>, Softmax<Config.row_tiles>>>;
 
   WARPFIT_DEVICE QueryRows(const ForwardArguments& arguments, const SequenceTile& work, int warp)
       : batch_(work.batch),
@@ -120,6 +125,7 @@ class QueryRows {
   }
 
   WARPFIT_DEVICE VisibleBlocks<Config>& blocks() { return blocks_; }
+  WARPFIT_DEVICE const auto& scorer() const { return scorer_; }
   WARPFIT_DEVICE OwnSoftmax& softmax() { return softmax_; }
 
   /// Whether the band shows any key of the current block to any of the 64 rows that this warp's are among.
@@ -127,8 +133,7 @@ class QueryRows {
     return blocks_.first_key() < seen_.end && blocks_.first_key() + Config.block_keys > seen_.begin;
   }
 
-  /// Turns the products with one key block into weights. `block` is a position of `blocks()`. Returns a Rescale; or
-  /// with a footer, the Coding that will make the weights.
+  /// Turns the products with one key block into weights. `block` is a position of `blocks()`. Returns a Rescale.
   WARPFIT_DEVICE auto weigh(const ForwardArguments& arguments, Scores& scores, const VisibleBlocks<Config>& block,
                             const BlockScales& scales = {}) {
     if constexpr (Config.int8_scores) softmax_.receive(scores, scales);
@@ -172,21 +177,22 @@ class QueryRows {
     finished.of_piece = piece_ != no_piece;
     finished.origin = {sequence_.first_query + first_query_, head_, batch_};
     finished.count = Config.has_lead() && first_query_ < 0 ? 0 : sequence_.queries - first_query_;
+    if constexpr (Config.staged()) {
+      const Matrices& centres = arguments.terms.centres;
+      const int64_t index = centres.offset(batch_, arguments.schedule.group.quotient(head_));
+      finished.centre = static_cast<const float*>(centres.data) + index + Config.head_size;
+    }
     if constexpr (Config.takes_pieces()) {
       if (finished.of_piece) return finish_piece(arguments, finished, with_lse);
     }
     const float sink = load_sink<Config.element>(arguments.scoring, head_);
     const Matrices& lse = arguments.lse;
     float lses[2 * Config.row_tiles];
-    if constexpr (Config.staged()) {
-      const Matrices& centres = arguments.terms.centres;
-      const int64_t index = centres.offset(batch_, arguments.schedule.group.quotient(head_));
-      finished.centre = static_cast<const float*>(centres.data) + index + Config.head_size;
-    }
 #pragma unroll
     for (int row = 0; row < 2 * Config.row_tiles; ++row) {
-      const RowResult result = as_owned(finish_softmax(arguments, row, sink), owner_);
-      if constexpr (Config.staged()) finished.totals[row] = softmax_.total(row);
+      const auto [reference, sum] = row_weights(arguments, row);
+      const RowResult result = as_owned(finish_row<DeviceMath>(reference, sum, sink), owner_);
+      if constexpr (Config.staged()) finished.totals[row] = sum;
       finished.factors[row] = Config.scores.dropout ? result.factor * arguments.scoring.dropout.scale : result.factor;
       lses[row] = result.lse;
     }
@@ -213,15 +219,18 @@ class QueryRows {
         arguments.pieces.weights + piece_ * Config.block_queries() + finished.origin.row + tile::lane_row();
 #pragma unroll
     for (int row = 0; row < 2 * Config.row_tiles; ++row) {
-      const RowWeights weights = softmax_.weights(row);
+      const RowWeights weights = row_weights(arguments, row);
+      if constexpr (Config.staged()) finished.totals[row] = weights.sum;
       const float kept = Config.scores.dropout ? arguments.scoring.dropout.scale : 1.0F;
       finished.factors[row] = weights.sum == 0.0F ? 0.0F : kept * ptx::reciprocal(weights.sum);
       if (with_weights && tile::lane_column() == 0) ptx::store_global(own + tile::row_offset(row), weights);
     }
+    ptx::sync_warp();
     return finished;
   }
 
   [[nodiscard]] WARPFIT_DEVICE QueryTerms load_terms(const ForwardArguments& arguments, int row) const {
+    if constexpr (Config.coded) return SharedQueries<Config>::terms(row);
     const Matrices& terms = arguments.terms.queries;
     const int query = clamp(first_query_ + tile::lane_row() + tile::row_offset(row), 0, sequence_.queries - 1);
     const int64_t index = terms.offset(batch_, head_, sequence_.first_query + query);
@@ -237,13 +246,13 @@ class QueryRows {
     }
   }
 
-  [[nodiscard]] WARPFIT_DEVICE RowResult finish_softmax(const ForwardArguments& arguments, int row, float sink) const {
+  [[nodiscard]] WARPFIT_DEVICE RowWeights row_weights(const ForwardArguments& arguments, int row) const {
     if constexpr (Config.int8_scores) {
       // Only an lse or a sink can tell that all scores are shifted, so the shift takes no register until now.
       const bool shows = arguments.lse.data != nullptr || arguments.scoring.sinks.data != nullptr;
-      return softmax_.finish(row, sink, shows ? load_terms(arguments, row).shift * arguments.scoring.scale : 0.0F);
+      return softmax_.weights(row, shows ? load_terms(arguments, row).shift * arguments.scoring.scale : 0.0F);
     } else {
-      return softmax_.finish(row, sink);
+      return softmax_.weights(row);
     }
   }
 

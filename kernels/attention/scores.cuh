@@ -46,10 +46,15 @@ class Scorer {
   /// `masked` says whether the mask matters in the block that starts at `first_key`.
   WARPFIT_DEVICE void apply(Scores& scores, const Scoring& scoring, int first_key, bool masked) const {
     apply_inside_band(scores, scoring, first_key, masked);
-    if (first_key < plain_.begin || first_key + BlockKeys > plain_.end) hide_outside_band(scores, first_key);
+    if (touches_edge(first_key)) hide_outside_band(scores, first_key);
   }
 
-  /// The same for a block of which the band hides nothing.
+  /// Whether the band hides any of the warp's scores in a block.
+  [[nodiscard]] WARPFIT_DEVICE bool touches_edge(int first_key) const {
+    return first_key < plain_.begin || first_key + BlockKeys > plain_.end;
+  }
+
+  /// `apply` for a block of which the band hides nothing.
   WARPFIT_DEVICE void apply_inside_band(Scores& scores, const Scoring& scoring, int first_key, bool masked) const {
     if constexpr (Config.softcap) scores.for_each([&](float& score, int, int) { score = capped(scoring, score); });
     if constexpr (Config.prescale) scores.scale(Config.softcap ? scoring.softcap : scoring.scale);

@@ -32,9 +32,15 @@ WARPFIT_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
   return a;
 }
 
-/// a b + c on pairs of fp16, rounded to nearest even.
-WARPFIT_DEVICE uint32_t fma_float16_pairs(uint32_t a, uint32_t b, uint32_t c) {
-  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+/// a b + c on pairs of 16-bit numbers, rounded to nearest even. For bf16 it needs Feature::bfloat16.
+template <Element Type>
+WARPFIT_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (Type == Element::float16) {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  } else {
+    static_assert(Type == Element::bfloat16);
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  }
   return c;
 }
 

@@ -47,7 +47,8 @@ WARPFIT_DEVICE void store_chunk(const GlobalTile& line, int column, const Words<
 }
 
 /// Stores the warp's rows, each times its factor.
-template <Element Type, bool InChunks, int RowTiles, int Columns>
+/// `Gathered` says that each 32 columns are so ordered that a lane's eight are adjacent ones of the result.
+template <Element Type, bool InChunks, bool Gathered = false, int RowTiles, int Columns>
 WARPFIT_DEVICE void store_scaled(const GlobalTile& to, Accumulator<RowTiles, Columns>& sums,
                                  const float (&factors)[2 * RowTiles]) {
   static_assert(Columns % 32 == 0);
@@ -59,7 +60,7 @@ WARPFIT_DEVICE void store_scaled(const GlobalTile& to, Accumulator<RowTiles, Col
       Words<4> chunk;
 #pragma unroll
       for (int i = 0; i < 4; ++i) chunk.word[i] = scaled_pair<Type>(sums, row, first / 4 + 2 * i, factors[row]);
-      transpose_in_quad(chunk);
+      if constexpr (!Gathered) transpose_in_quad(chunk);
       store_chunk<InChunks>(line, first + 4 * lane_column(), chunk);
     }
   }

@@ -122,6 +122,7 @@ std::string print_forward(const runtime::Kernel& kernel) {
       .field("packed", config.packed)
       .field("int8_scores", config.int8_scores)
       .field("staging", print(config.staging))
+      .field("coded", config.coded)
       .field("overlaps_weights", config.overlaps_weights)
       .text();
 }

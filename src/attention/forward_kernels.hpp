@@ -41,9 +41,14 @@ extern const runtime::KernelSource mask_summary;
 /// `ForwardArguments::lead`.
 [[nodiscard]] int lead_rows(const ForwardConfig& config, int queries);
 
-/// Completes a `base_config` of the Hopper family with the tiles that fit the device.
-[[nodiscard]] ForwardConfig hopper_tiling(const Problem& problem, const ForwardConfig& config,
-                                          const runtime::DeviceInfo& device);
+/// The tiles that an untuned kernel takes, and how long they keep the busiest SM, as `Workload::time` counts.
+struct ForwardEstimate {
+  ForwardConfig config;
+  double time;
+};
+
+[[nodiscard]] ForwardEstimate estimate_forward(const Problem& problem, const runtime::DeviceInfo& device, Family family,
+                                               Precision precision);
 
 /// For packed sequences, an upper bound.
 [[nodiscard]] std::int64_t tile_count(const Problem& problem, const ForwardConfig& config);

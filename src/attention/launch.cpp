@@ -50,22 +50,21 @@ TensorMap map_staged_values(const Problem& problem, const runtime::Stream& strea
 }
 
 void launch_hopper(const Problem& problem, const ForwardArguments& common, const runtime::Launch& launch,
-                   const Cut& cut, runtime::Stream& stream, void* workspace) {
+                   const Cut& cut, runtime::Stream& stream, int* tiles_taken) {
   const auto config = launch.kernel.config<ForwardConfig>();
   const Shape& shape = problem.shape;
-  const bool counts_tiles = common.pieces.first_tile + cut.pieces() > launch.blocks && has_uneven_tiles(problem);
   const int tile_units = config.head_bytes() / 2;  // Two int8 count as one element.
   const int head_units = config.int8_scores != 0 ? tile_units : shape.head_size;
   HopperForwardArguments arguments{
-      .q = map_tiles(problem, stream, common.q, {shape.heads, shape.queries, head_units}, config.block_queries(),
-                     tile_units),
+      .q = map_tiles(problem, stream, common.q, {shape.heads, shape.queries, shape.head_size}, config.block_queries(),
+                     config.head_size),
       .k = map_tiles(problem, stream, common.k, {shape.key_heads, shape.keys, head_units}, config.block_keys,
                      tile_units),
       .v = config.staged() ? map_staged_values(problem, stream, common.v, config)
                            : map_tiles(problem, stream, common.v, {shape.key_heads, shape.keys, shape.value_size},
                                        config.block_keys, config.value_size),
       .common = common,
-      .tiles_taken = counts_tiles ? static_cast<int*>(workspace) : nullptr};
+      .tiles_taken = tiles_taken};
   if (config.stored_columns != 0) {
     arguments.out =
         map_tiles(problem, stream, common.out, {shape.heads, shape.queries, shape.value_size}, 16, config.value_size);
@@ -74,7 +73,7 @@ void launch_hopper(const Problem& problem, const ForwardArguments& common, const
           common.pieces.out, cut.pieces(), {1, config.block_queries(), config.value_size}, 16, config.value_size));
     }
   }
-  if (counts_tiles && !problem.packed) stream.clear(workspace, sizeof(int));
+  if (tiles_taken != nullptr && !problem.packed && config.coded == 0) stream.clear(tiles_taken, sizeof(int));
   stream.launch(launch, &arguments);
 }
 
@@ -109,11 +108,15 @@ void launch(const Problem& problem, const runtime::Plan& plan, runtime::Stream& 
     arguments.mask_summary = MaskSummary(problem, config.block_queries(), config.block_keys)
                                  .launch(stream, static_cast<std::byte*>(workspace) + summary_offset);
   }
+  const bool on_hopper = forward.kernel.source == &forward_kernel(Family::hopper, precision_of(config));
+  const bool counts_tiles =
+      on_hopper && arguments.pieces.first_tile + cut.pieces() > forward.blocks && has_uneven_tiles(problem);
+  int* const tiles_taken = counts_tiles ? static_cast<int*>(workspace) : nullptr;
   if (Preparation::is_needed(problem, config)) {
-    Preparation(problem, config, preparation_offset(problem, config)).launch(stream, workspace, arguments);
+    Preparation(problem, config, preparation_offset(problem, config)).launch(stream, workspace, tiles_taken, arguments);
   }
-  if (forward.kernel.source == &forward_kernel(Family::hopper, precision_of(config))) {
-    launch_hopper(problem, arguments, forward, cut, stream, workspace);
+  if (on_hopper) {
+    launch_hopper(problem, arguments, forward, cut, stream, tiles_taken);
   } else {
     stream.launch(forward, &arguments);
   }

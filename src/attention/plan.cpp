@@ -36,8 +36,8 @@ bool reads_in_chunks(const Problem& problem, const ForwardConfig& config) {
     return reads_in_units(tensor, columns, problem.element, tile::chunk_bytes);
   };
   const Shape& shape = problem.shape;
-  return (!reads_given_keys(problem, config) ||
-          (in_chunks(problem.q, shape.head_size) && in_chunks(problem.k, shape.head_size))) &&
+  return (Preparation::rewrites_queries(problem, config) || in_chunks(problem.q, shape.head_size)) &&
+         (!reads_given_keys(problem, config) || in_chunks(problem.k, shape.head_size)) &&
          (!reads_given_values(problem, config) || in_chunks(problem.v, shape.value_size)) &&
          in_chunks(problem.out, shape.value_size);
 }
@@ -124,14 +124,15 @@ std::optional<Forward> plan_hopper(const Problem& problem, const DeviceInfo& dev
   const runtime::KernelSource& source = forward_kernel(Family::hopper, precision_of(config));
   const auto given = [](bool is_read, const Matrices& tensor) { return is_read ? tensor : Matrices{}; };
   const bool keys = reads_given_keys(problem, config);
-  if (const auto refusal = hopper_refusal(
-          source.name, problem, device, reads_in_chunks(problem, config),
-          {given(keys, problem.q), given(keys, problem.k), given(reads_given_values(problem, config), problem.v)})) {
+  if (const auto refusal =
+          hopper_refusal(source.name, problem, device, reads_in_chunks(problem, config),
+                         {given(!Preparation::rewrites_queries(problem, config), problem.q), given(keys, problem.k),
+                          given(reads_given_values(problem, config), problem.v)})) {
     plan.passed_over.push_back(*refusal);
     return std::nullopt;
   }
-  config = config.has_footer() ? coded_tiling(config, device, pin)
-                               : tune_hopper(choose_hopper(problem, config, device), device, pin);
+  config = config.coded != 0 ? coded_tiling(config, device, pin)
+                             : tune_hopper(choose_hopper(problem, config, device), device, pin);
   const Cut cut = choose_cut(problem, Family::hopper, config, device.sm_count, pin);
   const std::int64_t tiles = tile_count(problem, config) - cut.tiles + cut.pieces();
   const runtime::Launch launch{runtime::Kernel::of(source, config, warpgroup_size + config.warps * warp_size, 1),
@@ -169,7 +170,7 @@ int resident_blocks(const ForwardConfig& config, const DeviceInfo& device) {
 }
 
 /// Takes the first tiling that keeps two warps on each of an SM's schedulers, or else the one that comes closest.
-std::optional<ForwardConfig> fit_portable(const Problem& problem, const DeviceInfo& device, Precision precision) {
+ForwardConfig fit_portable(const Problem& problem, const DeviceInfo& device, Precision precision) {
   struct Tiling {
     int warps, row_tiles, block_keys;
   };
@@ -211,31 +212,31 @@ std::optional<ForwardConfig> fit_portable(const Problem& problem, const DeviceIn
         best_warps = warps;
       }
     }
-    if (best) return best;
+    if (best) return *best;
   }
-  return std::nullopt;
+  core::reject(Problem::operation, "head size ", problem.shape.head_size, " does not fit the ",
+               device.shared_bytes_per_block, " bytes of shared memory of ", device.name, "; use a smaller head");
+}
+
+int portable_slots(const ForwardConfig& config, const DeviceInfo& device) {
+  return std::max(device.sm_count * resident_blocks(config, device) / config.value_chunks, 1);
 }
 
 Forward plan_portable(const Problem& problem, const DeviceInfo& device, const Pin& pin, Precision precision) {
-  std::optional<ForwardConfig> config = fit_portable(problem, device, precision);
-  if (!config) {
-    core::reject(Problem::operation, "head size ", problem.shape.head_size, " does not fit the ",
-                 device.shared_bytes_per_block, " bytes of shared memory of ", device.name, "; use a smaller head");
-  }
-  config->warps = pin.setting("warps", {4, 8}).value_or(config->warps);
-  config->row_tiles = pin.setting("row_tiles", {1, 2}).value_or(config->row_tiles);
-  config->block_keys = pin.setting("block_keys", {32, 64, 128}).value_or(config->block_keys);
-  if (resident_blocks(*config, device) == 0) {
+  ForwardConfig config = fit_portable(problem, device, precision);
+  config.warps = pin.setting("warps", {4, 8}).value_or(config.warps);
+  config.row_tiles = pin.setting("row_tiles", {1, 2}).value_or(config.row_tiles);
+  config.block_keys = pin.setting("block_keys", {32, 64, 128}).value_or(config.block_keys);
+  if (resident_blocks(config, device) == 0) {
     core::reject(Problem::operation, "WARPFIT_KERNEL names tiles that do not fit ", device.name,
                  "; unset it to run this call");
   }
-  const int slots = std::max(device.sm_count * resident_blocks(*config, device) / config->value_chunks, 1);
-  const Cut cut = choose_cut(problem, Family::portable, *config, slots, pin);
-  return {{runtime::Kernel::of(forward_kernel(Family::portable, precision_of(*config)), *config,
-                               config->warps * warp_size, 1),
-           (tile_count(problem, *config) - cut.tiles + cut.pieces()) * config->value_chunks,
-           ForwardStorage(*config).tiles_end},
-          cut};
+  const Cut cut = choose_cut(problem, Family::portable, config, portable_slots(config, device), pin);
+  return {
+      {runtime::Kernel::of(forward_kernel(Family::portable, precision_of(config)), config, config.warps * warp_size, 1),
+       (tile_count(problem, config) - cut.tiles + cut.pieces()) * config.value_chunks,
+       ForwardStorage(config).tiles_end},
+      cut};
 }
 
 Forward plan_forward(const Problem& problem, const DeviceInfo& device, const Pin& pin, Precision precision,
@@ -271,17 +272,19 @@ runtime::Plan plan_in(Precision precision, const Problem& problem, const DeviceI
   return plan;
 }
 
-std::size_t input_bytes(const Problem& problem) {
-  const Shape& shape = problem.shape;
-  const std::int64_t of_q = std::int64_t{shape.heads} * shape.queries * shape.head_size;
-  const std::int64_t of_k_and_v = std::int64_t{shape.key_heads} * shape.keys * (shape.head_size + shape.value_size);
-  return 2 * static_cast<std::size_t>(of_q + of_k_and_v) * problem.stored_batch();
-}
-
 }  // namespace
 
-ForwardConfig hopper_tiling(const Problem& problem, const ForwardConfig& config, const DeviceInfo& device) {
-  return config.has_footer() ? coded_tiling(config, device) : choose_hopper(problem, config, device);
+ForwardEstimate estimate_forward(const Problem& problem, const DeviceInfo& device, Family family, Precision precision) {
+  ForwardConfig config = base_config(problem, device, family, precision);
+  int slots = device.sm_count;
+  if (family == Family::hopper) {
+    config = config.coded != 0 ? coded_tiling(config, device) : choose_hopper(problem, config, device);
+  } else {
+    config = fit_portable(problem, device, precision);
+    slots = portable_slots(config, device);
+  }
+  const Workload workload(problem, family, config, slots);
+  return {config, workload.time(workload.best_cut()) * slots / device.sm_count};
 }
 
 ForwardConfig packed_hopper_config(Problem problem, const DeviceInfo& device) {
@@ -300,11 +303,6 @@ runtime::Plan plan(const Problem& problem, const DeviceInfo& device, const Pin& 
   runtime::Plan notes;
   const Precision precision = choose_precision(problem, device, pin, notes);
   runtime::Plan plan = plan_in(precision, problem, device, pin, notes);
-  if (precision != Precision::exact && pin.name().empty() && plan.workspace_bytes > input_bytes(problem)) {
-    notes.passed_over.push_back(
-        {plan.launches.back().kernel.source->name, "needs more workspace than q, k and v take"});
-    plan = plan_in(Precision::exact, problem, device, pin, notes);
-  }
   require_grids_fit(Problem::operation, plan, device);
   return plan;
 }

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
+#include <cstddef>
+#include <cstdint>
 
+#include "attention/preparation.hpp"
 #include "core/errors.hpp"
 
 namespace warpfit::attn {
@@ -17,70 +19,50 @@ constexpr int widest_quantized_head = 256;
 Staging staging_for(const Features& features, Family family, Precision precision) {
   if (precision == Precision::exact) return Staging::none;
   const bool float8 = precision == Precision::int8_fp8;
-  if (family == Family::hopper) return float8 ? Staging::float8_with_footer : Staging::float16_with_footer;
+  if (family == Family::hopper) return float8 ? Staging::float8_with_footer : Staging::none;
   if (float8 && features.has(Feature::fp8_mma)) {
     return features.has(Feature::fp8_half_sums) ? Staging::float8_half_sums : Staging::float8;
   }
   return features.has(Feature::half_sums) ? Staging::float16_half_sums : Staging::none;
 }
 
-/// The mean number of keys that a query sees, as far as the host can know.
-double visible_keys(const Problem& problem) {
-  const Shape& shape = problem.shape;
-  const int sequences = problem.packed ? std::max(shape.batch, 1) : 1;
-  const Band band(ceil_div(shape.queries, sequences), shape.keys / sequences, problem.scoring.reach);
-  constexpr int samples = 8;
-  double sum = 0.0;
-  for (std::int64_t sample = 0; sample < samples; ++sample) {
-    const Range keys = band.keys_of(static_cast<int>((2 * sample + 1) * band.queries / (2 * samples)));
-    sum += std::max(keys.end - keys.begin, 0);
-  }
-  // A mask that differs from row to row may hide most blocks.
-  return sum / samples * (problem.has_mask && problem.scoring.mask.row_stride != 0 ? 0.5 : 1.0);
+/// Scores that are capped or added to must be converted one by one, which takes Hopper longer than its exact kernel. A
+/// mask that is the same for all queries is taken to mark padding, and so to leave most blocks alone.
+bool converts_most_scores(const Problem& problem, const ScoreConfig& scores) {
+  const bool marks_padding = scores.mask && problem.scoring.mask.row_stride == 0 && problem.scoring.scale > 0.0F;
+  return scores.softcap || scores.alibi || (scores.prescale != 0 && !marks_padding);
 }
 
-/// The share of the exact kernel's time for a score that an 8-bit kernel saves. Hopper's shares are measured, and the
-/// others follow from the rates of the instructions.
-double saved_share(const ForwardConfig& config) {
-  const int widths = config.head_size + config.value_size;
-  if (!config.has_footer()) return config.staged() ? 0.45 : 0.2;
-  const double of_float16 = widths <= 192 ? 0.05 : widths <= 256 ? 0.07 : 0.0;
-  const double plain = config.value_type() == Element::float8_e4m3 ? 0.33 : of_float16;
-  // Scores that are capped or added to must be converted one by one.
-  return config.scores.softcap || config.scores.prescale != 0 ? 0.45 * plain : plain;
-}
-
-/// The queries that the busiest SM takes. On Hopper the two kernels may differ in their tiles, and so in what the last
-/// wave wastes.
-double queries_per_sm(const Problem& problem, const DeviceInfo& device, Family family, Precision precision) {
+/// In the unit of `Workload::time`. Hopper's figures are measured, and the others keep their proportion to a product.
+double time_to_prepare(const Problem& problem, const DeviceInfo& device, const ForwardConfig& config) {
+  const double per_element = config.coded != 0 ? 0.13 : 0.17;  // On one SM.
+  const double per_launch = config.coded != 0 ? 1900.0 : 7000.0;
+  constexpr double per_ranked_key = 3.0;
   const Shape& shape = problem.shape;
-  if (family == Family::portable || problem.packed) {
-    return 1.0 * problem.stored_batch() * shape.heads * shape.queries / device.sm_count;
-  }
-  const ForwardConfig config = hopper_tiling(problem, base_config(problem, device, family, precision), device);
-  const double waves = static_cast<double>(tile_count(problem, config)) / device.sm_count;
-  return config.block_queries() * (has_uneven_tiles(problem) ? std::max(waves, 1.0) : std::ceil(waves));
-}
-
-/// The time that an 8-bit kernel saves, less that of preparing its operands. The unit is the time that the exact kernel
-/// takes for one multiplication on one SM.
-double time_saved(const Problem& problem, const DeviceInfo& device, Family family, const ForwardConfig& config) {
-  constexpr double per_prepared_element = 320.0;
-  constexpr double launches = 4e7;
-  constexpr double keys_to_start_a_tile = 150.0;  // On Hopper, only the exact kernel overlaps one tile with the next.
-  const Shape& shape = problem.shape;
-  const double widths = shape.head_size + shape.value_size;
-  const double seen = visible_keys(problem);
-  const double exact = queries_per_sm(problem, device, family, Precision::exact) * seen;
-  const double quantized = queries_per_sm(problem, device, family, precision_of(config)) *
-                           (seen * (1.0 - saved_share(config)) + (config.has_footer() ? keys_to_start_a_tile : 0.0));
-
-  const double queries = 1.0 * problem.stored_batch() * shape.heads * shape.queries;
-  const double keys = 1.0 * problem.stored_batch() * shape.key_heads * shape.keys;
+  const double queries = Preparation::rewrites_queries(problem, config) ? 1.0 * shape.heads * shape.queries : 0.0;
+  const double keys = 1.0 * shape.key_heads * shape.keys;
   // Values in fp16 cost twice as much. FP8 inputs must be prepared for the exact kernel too.
   const double of_values = config.staged() ? shape.value_size * bytes_of(config.value_type()) : 0;
-  const double prepared = problem.has_float8_inputs ? 0.0 : (queries + keys) * shape.head_size + keys * of_values;
-  return (exact - quantized) * widths - prepared * per_prepared_element / device.sm_count - launches;
+  const double elements = problem.has_float8_inputs ? 0.0 : (queries + keys) * shape.head_size + keys * of_values;
+  const int launches = 2 + (config.staged() ? 1 : 0) + (problem.has_mask || problem.packed ? 2 : 0);
+  return problem.stored_batch() * elements * per_element / device.sm_count + launches * per_launch +
+         (problem.has_mask ? shape.keys * per_ranked_key : 0.0);
+}
+
+/// The estimates err by about 4%, and a call that may lose accuracy must not lose time as well.
+double time_saved(const Problem& problem, const DeviceInfo& device, Family family, const ForwardEstimate& quantized) {
+  constexpr double trusted = 0.96;
+  const double exact = estimate_forward(problem, device, family, Precision::exact).time;
+  // A mask that differs from row to row may hide most blocks.
+  const double shown = problem.has_mask && problem.scoring.mask.row_stride != 0 ? 0.5 : 1.0;
+  return shown * (trusted * exact - quantized.time) - time_to_prepare(problem, device, quantized.config);
+}
+
+std::size_t input_bytes(const Problem& problem) {
+  const Shape& shape = problem.shape;
+  const std::int64_t of_q = std::int64_t{shape.heads} * shape.queries * shape.head_size;
+  const std::int64_t of_k_and_v = std::int64_t{shape.key_heads} * shape.keys * (shape.head_size + shape.value_size);
+  return 2 * static_cast<std::size_t>(of_q + of_k_and_v) * problem.stored_batch();
 }
 
 std::optional<Refusal> refusal_of(const Problem& problem, const ForwardConfig& config, Family family,
@@ -126,7 +108,8 @@ ForwardConfig base_config(const Problem& problem, const DeviceInfo& device, Fami
           .scores = score_config(problem),
           .packed = static_cast<int>(problem.packed.has_value()),
           .int8_scores = static_cast<int>(precision != Precision::exact),
-          .staging = staging_for(device.features, family, precision)};
+          .staging = staging_for(device.features, family, precision),
+          .coded = static_cast<int>(precision != Precision::exact && family == Family::hopper)};
 }
 
 bool allows(const runtime::Pin& pin, Family family, Precision precision) {
@@ -155,14 +138,21 @@ Precision choose_precision(const Problem& problem, const DeviceInfo& device, con
       continue;
     }
     if (is_pinned) return precision;
-    const double saved = time_saved(problem, device, family, config);
-    if (saved > most_saved) {
+    const std::string_view name = forward_kernel(family, precision).name;
+    if (on_hopper && converts_most_scores(problem, config.scores)) {
+      plan.passed_over.push_back({name, "is slower where scores are capped or added to"});
+      continue;
+    }
+    const ForwardEstimate own = estimate_forward(problem, device, family, precision);
+    const double saved = time_saved(problem, device, family, own);
+    if (saved <= most_saved) {
+      if (best == Precision::exact) plan.passed_over.push_back({name, "would save less time than quantizing takes"});
+    } else if (Preparation(problem, own.config, 0).end() > input_bytes(problem)) {
+      plan.passed_over.push_back({name, "needs more workspace than q, k and v take"});
+    } else {
       if (best != Precision::exact) plan.passed_over.push_back({forward_kernel(family, best).name, "is slower here"});
       best = precision;
       most_saved = saved;
-    } else if (best == Precision::exact) {
-      plan.passed_over.push_back(
-          {forward_kernel(family, precision).name, "would save less time than quantizing takes"});
     }
   }
   if (is_pinned && !plan.passed_over.empty()) {

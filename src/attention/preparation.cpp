@@ -22,6 +22,7 @@ std::string print_preparation(const runtime::Kernel& kernel) {
       .field("value_size", config.value_size)
       .field("block_queries", config.block_queries)
       .field("block_keys", config.block_keys)
+      .field("int8_queries", config.int8_queries)
       .field("int8_scores", config.int8_scores)
       .field("staging", print(config.staging))
       .field("packed", config.packed)
@@ -42,27 +43,30 @@ const runtime::KernelSource rank_keys{
     .print_config = print_ranks,
 };
 
-constexpr runtime::KernelSource step(std::string_view name, std::string_view header) {
+constexpr runtime::KernelSource step(std::string_view name, std::string_view header, bool starts_early) {
   return {.name = name,
           .header = header,
           .scope = "warpfit::attn",
           .function = name.substr(name.find('_') + 1),
           .arguments_type = "PrepareArguments",
           .print_config = print_preparation,
-          .starts_early = true};
+          .starts_early = starts_early};
 }
 
-constexpr auto find_centres = step("attention_find_centres", "kernels/attention/quantized/centres.cuh");
-constexpr auto prepare_operands = step("attention_prepare_operands", "kernels/attention/quantized/prepare.cuh");
-constexpr auto recentre_values = step("attention_recentre_values", "kernels/attention/quantized/centres.cuh");
+// The first waits for an idle GPU. Behind a kernel that takes all the shared memory, SMs would otherwise keep their
+// small L1 for the whole chain, and operands would take a third longer to prepare.
+constexpr auto find_centres = step("attention_find_centres", "kernels/attention/quantized/centres.cuh", false);
+constexpr auto prepare_operands = step("attention_prepare_operands", "kernels/attention/quantized/prepare.cuh", true);
+constexpr auto recentre_values = step("attention_recentre_values", "kernels/attention/quantized/centres.cuh", true);
 
 PrepareConfig configure(const Problem& problem, const ForwardConfig& forward) {
   PrepareConfig config{.input = problem.input_element(),
                        .widened = problem.element,
                        .head_size = forward.head_size,
                        .value_size = forward.value_size * forward.value_chunks,
-                       .block_queries = forward.block_queries(),
+                       .block_queries = Preparation::rewrites_queries(problem, forward) ? forward.block_queries() : 0,
                        .block_keys = forward.block_keys,
+                       .int8_queries = static_cast<int>(forward.int8_scores != 0 && forward.coded == 0),
                        .int8_scores = forward.int8_scores,
                        .staging = forward.staging,
                        .packed = forward.packed,
@@ -79,9 +83,14 @@ PrepareConfig configure(const Problem& problem, const ForwardConfig& forward) {
 }  // namespace
 
 std::string print(Staging staging) {
-  constexpr std::array names{
-      "none", "float8", "float8_half_sums", "float16_half_sums", "float8_with_footer", "float16_with_footer"};
+  constexpr std::array names{"none", "float8", "float8_half_sums", "float16_half_sums", "float8_with_footer"};
   return core::concat("Staging::", names.at(static_cast<std::size_t>(staging)));
+}
+
+bool Preparation::rewrites_queries(const Problem& problem, const ForwardConfig& forward) {
+  if (problem.has_float8_inputs) return true;
+  if (forward.coded == 0) return forward.int8_scores != 0;
+  return !reads_in_units(problem.q, problem.shape.head_size, problem.element, tile::chunk_bytes);
 }
 
 Preparation::Preparation(const Problem& problem, const ForwardConfig& forward, std::size_t offset)
@@ -90,7 +99,7 @@ Preparation::Preparation(const Problem& problem, const ForwardConfig& forward, s
   const int batch = problem.stored_batch();
   const int slots = slot_count(forward.packed != 0, shape, config_.block_keys);
 
-  q_ = reserve(batch, shape.heads, shape.queries, forward.head_bytes() / 2, 2);
+  if (config_.block_queries != 0) q_ = reserve(batch, shape.heads, shape.queries, forward.query_bytes() / 2, 2);
   k_ = reserve(batch, shape.key_heads, shape.keys, forward.head_bytes() / 2, 2);
   if (forward.staged()) {
     const int rows = config_.value_size + footer_rows(config_.staging);
@@ -98,8 +107,8 @@ Preparation::Preparation(const Problem& problem, const ForwardConfig& forward, s
   } else if (config_.rewrites_values()) {
     v_ = reserve(batch, shape.key_heads, shape.keys, config_.value_size, 2);
   }
+  if (config_.int8_queries != 0) query_terms_ = reserve(batch, shape.heads, shape.queries, 1, sizeof(QueryTerms));
   if (config_.int8_scores != 0) {
-    query_terms_ = reserve(batch, shape.heads, shape.queries, 1, sizeof(QueryTerms));
     block_scales_ = forward.has_footer() ? scales_in_footers(forward.value_row_bytes())
                                          : reserve(batch, shape.key_heads, slots, 4, sizeof(BlockScales));
     centres_ = reserve(std::max(shape.batch, 1), shape.key_heads, 1, config_.centre_size(), sizeof(float));
@@ -137,6 +146,7 @@ Matrices Preparation::Region::in(void* workspace) const {
 /// Of one head, over all sequences.
 std::int64_t Preparation::blocks_of(Side side, int rows) const {
   const Shape& shape = problem_.shape;
+  if (rows == 0) return 0;
   if (problem_.packed) return BlockList(*problem_.packed, side, rows).capacity();
   return std::int64_t{shape.batch} * ceil_div(side == Side::queries ? shape.queries : shape.keys, rows);
 }
@@ -151,7 +161,7 @@ runtime::Launch Preparation::centre_launch(const runtime::KernelSource& source, 
   config.block_queries = 0;  // So that fewer kernels are compiled.
   if (&source == &find_centres) config.block_keys = 0;
   const std::int64_t entries = problem_.packed ? blocks_of(Side::keys, config_.block_keys) : problem_.shape.batch;
-  return {runtime::Kernel::of(source, config, prepare_threads, 1),
+  return {runtime::Kernel::of(source, config, config.centre_warps() * warp_size, 1),
           entries * problem_.shape.key_heads * (columns / centre_columns), exchange_bytes};
 }
 
@@ -161,10 +171,8 @@ runtime::Launch Preparation::prepare_launch() const {
   const int held = config_.block_keys * std::max(config_.head_size, config_.value_size) / prepare_threads;
   const int resident = held <= 64 && config_.in_chunks != 0 ? 3 : 2;
   const std::int64_t key_blocks = shape.key_heads * blocks_of(Side::keys, config_.block_keys);
-  return {
-      runtime::Kernel::of(prepare_operands, config_, prepare_threads, resident),
-      shape.heads * blocks_of(Side::queries, config_.block_queries) + key_blocks * (config_.rewrites_values() ? 2 : 1),
-      config_.shared_bytes()};
+  return {runtime::Kernel::of(prepare_operands, config_, prepare_threads, resident),
+          shape.heads * blocks_of(Side::queries, config_.block_queries) + key_blocks, config_.shared_bytes()};
 }
 
 void Preparation::plan(runtime::Plan& plan) const {
@@ -176,11 +184,11 @@ void Preparation::plan(runtime::Plan& plan) const {
   plan.workspace_bytes = end_;
 }
 
-void Preparation::launch(runtime::Stream& stream, void* workspace, ForwardArguments& forward) const {
+void Preparation::launch(runtime::Stream& stream, void* workspace, int* tiles_taken, ForwardArguments& forward) const {
   const Shape& shape = problem_.shape;
   const Scoring& scoring = problem_.scoring;
   const auto token_blocks = [&](const ListedBlock* list, Side side, int tokens, int rows, int heads) {
-    return TokenBlocks{list, Divisor::of(std::max(ceil_div(tokens, rows), 1)), Divisor::of(heads),
+    return TokenBlocks{list, Divisor::of(std::max(ceil_div(tokens, std::max(rows, 1)), 1)), Divisor::of(heads),
                        static_cast<int>(heads * blocks_of(side, rows))};
   };
   const ListedBlock* key_list = nullptr;
@@ -200,7 +208,8 @@ void Preparation::launch(runtime::Stream& stream, void* workspace, ForwardArgume
       .v = {problem_.v, problem_.v_descale, v_.in(workspace)},
       .ranks = ranks_.in(workspace),
       .errors = errors_.in(workspace),
-      .terms = {query_terms_.in(workspace), block_scales_.in(workspace), centres_.in(workspace)}};
+      .terms = {query_terms_.in(workspace), block_scales_.in(workspace), centres_.in(workspace)},
+      .tiles_taken = tiles_taken};
 
   if (config_.ranked != 0) {
     const int group = scoring.mask.head_stride == 0 ? 1 : shape.heads / shape.key_heads;
@@ -214,7 +223,7 @@ void Preparation::launch(runtime::Stream& stream, void* workspace, ForwardArgume
   stream.launch(prepare_launch(), &arguments);
   if (config_.recentres()) stream.launch(centre_launch(recentre_values, config_.value_size), &whole_sequences);
 
-  forward.q = arguments.q.to;
+  if (config_.block_queries != 0) forward.q = arguments.q.to;
   forward.k = arguments.k.to;
   if (config_.rewrites_values()) forward.v = arguments.v.to;
   forward.terms = arguments.terms;

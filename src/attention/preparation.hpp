@@ -22,10 +22,17 @@ class Preparation {
     return forward.int8_scores != 0 || problem.has_float8_inputs;
   }
 
+  /// Hopper's 8-bit kernel quantizes q itself, from 16 bits that TMA can load.
+  [[nodiscard]] static bool rewrites_queries(const Problem& problem, const ForwardConfig& forward);
+
+  /// Of its part of the workspace.
+  [[nodiscard]] std::size_t end() const { return end_; }
+
   void plan(runtime::Plan& plan) const;
 
-  /// Points `forward` at the results. Its list of blocks must be in place.
-  void launch(runtime::Stream& stream, void* workspace, ForwardArguments& forward) const;
+  /// Points `forward` at the results. Its list of blocks must be in place. Ahead of 8-bit attention it also clears
+  /// `tiles_taken`, unless that is null.
+  void launch(runtime::Stream& stream, void* workspace, int* tiles_taken, ForwardArguments& forward) const;
 
  private:
   /// Matrices without gaps, at an offset in the workspace.

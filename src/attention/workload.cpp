@@ -17,12 +17,27 @@ constexpr int most_pieces_per_slot = 4;
 
 /// A softmax takes as long as the products of some number of columns, which falls as more consumers cover it. The
 /// slower of the two sets the pace, and both where they are close. mma.sync has half the speed of wgmma.
-double score_time(Family family, const ForwardConfig& config) {
+double exact_score_time(Family family, const ForwardConfig& config) {
   const double products = (config.head_size + config.value_size) * config.value_chunks;
   if (family == Family::portable) return 2 * column_time * products;
   const double softmax = config.warps == 8 ? 215.0 : 150.0;
   const auto fourth_power = [](double x) { return x * x * x * x; };
   return column_time * std::sqrt(std::sqrt(fourth_power(products) + fourth_power(softmax)));
+}
+
+/// The same in any precision. Hopper's 8-bit times are measured, and the others follow from the rates of instructions.
+double score_time(Family family, const ForwardConfig& config) {
+  if (config.int8_scores == 0) return exact_score_time(family, config);
+  if (config.coded == 0) return exact_score_time(family, config) * (config.staged() ? 0.55 : 0.8);
+  const double columns = config.head_size + config.value_size;
+  return column_time * (config.staged() ? 0.52 * columns + 46 : 0.72 * columns + 57);
+}
+
+/// Hopper's 8-bit kernel quantizes a tile's queries, and overlaps no tile with the next. With one stage for them, it
+/// waits for their load as well.
+double keys_to_start(const ForwardConfig& config) {
+  if (config.coded == 0) return keys_to_start_a_tile;
+  return (config.staged() ? 490.0 : 290.0) + (config.query_stages == 1 ? 100.0 : 0.0);
 }
 
 }  // namespace
@@ -49,7 +64,7 @@ Workload::Workload(const Problem& problem, Family family, const ForwardConfig& c
 }
 
 double Workload::tile_time(double blocks) const {
-  return (blocks * config_.block_keys + keys_to_start_a_tile) * key_time_;
+  return (blocks * config_.block_keys + keys_to_start(config_)) * key_time_;
 }
 
 // What tiles have beyond the shortest spreads evenly, since the longest come first. The rest goes in whole rounds.

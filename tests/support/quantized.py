@@ -34,10 +34,14 @@ def pinned():
     return mock.patch.dict(os.environ, WARPFIT_KERNEL="int8")
 
 
+def kernel_of(plan):
+    return next(kernel.name for kernel in plan.kernels if kernel.name.startswith("attention_forward"))
+
+
 def run(function, *arguments, precision, **options):
     """Returns the output and the lse, having checked that an 8-bit kernel makes them."""
     with pinned():
-        assert "_int8_" in warpfit.explain(function, *arguments, precision=precision, **options).kernels[-1].name
+        assert "_int8_" in kernel_of(warpfit.explain(function, *arguments, precision=precision, **options))
         return function(*arguments, precision=precision, return_lse=True, **options)
 
 

@@ -14,12 +14,11 @@
 
 namespace warpfit::attn {
 
-/// The forms with a footer are for wgmma, and the others for mma.sync.
-enum class Staging : int { none, float8, float8_half_sums, float16_half_sums, float8_with_footer, float16_with_footer };
+/// The form with a footer is for wgmma, and the others for mma.sync.
+enum class Staging : int { none, float8, float8_half_sums, float16_half_sums, float8_with_footer };
 
 WARPFIT_HOST_DEVICE constexpr Element staged_element(Staging staging) {
-  const bool wide = staging == Staging::float16_half_sums || staging == Staging::float16_with_footer;
-  return wide ? Element::float16 : Element::float8_e4m3;
+  return staging == Staging::float16_half_sums ? Element::float16 : Element::float8_e4m3;
 }
 
 WARPFIT_HOST_DEVICE constexpr bool has_half_sums(Staging staging) {
@@ -29,7 +28,7 @@ WARPFIT_HOST_DEVICE constexpr bool has_half_sums(Staging staging) {
 /// A footer is eight more rows of a staged block. The even ones are all 1/4, so that each lane of a quad finds a
 /// quarter of its weights' sum in the product. Row `scales_row` starts with the block's scales.
 WARPFIT_HOST_DEVICE constexpr int footer_rows(Staging staging) {
-  return staging == Staging::float8_with_footer || staging == Staging::float16_with_footer ? 8 : 0;
+  return staging == Staging::float8_with_footer ? 8 : 0;
 }
 inline constexpr int scales_row = 1;
 
@@ -46,10 +45,9 @@ WARPFIT_HOST_DEVICE constexpr float largest_staged_value(Staging staging, int bl
 /// Products of int8 are summed onto it, and need no conversion afterwards.
 inline constexpr float integer_zero = 0x1.8p23F;
 
-/// With a footer, they are summed onto a bias that only keeps them positive: a product of bytes that are all 255. Each
-/// step of 32 such bytes outweighs 128 elements of q and k.
-inline constexpr int step_bias = 32 * 255 * 255;
-WARPFIT_HOST_DEVICE constexpr int bias_steps(int head_size) { return ceil_div(head_size, 128); }
+/// On wgmma, they are summed onto a bias that only keeps them positive. A product of 32 bytes that are all 255
+/// outweighs 128 elements of q and k.
+WARPFIT_HOST_DEVICE constexpr int product_bias(int head_size) { return ceil_div(head_size, 128) * 32 * 255 * 255; }
 
 /// q . k = scale * (the key's scale) * (the product of the integers) + shift.
 struct alignas(8) QueryTerms {

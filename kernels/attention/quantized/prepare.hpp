@@ -10,8 +10,10 @@ namespace warpfit::attn {
 inline constexpr int prepare_warps = 8;
 inline constexpr int prepare_threads = prepare_warps * warp_size;
 inline constexpr int prepare_quads = prepare_threads / 4;
-inline constexpr int exchange_bytes = 2048;  // The shared memory through which the warps of a block join their results.
-inline constexpr int centre_columns = 32;    // That one block of threads averages.
+/// The parts of shared memory through which the warps of a block join their results. Each has a word for each thread.
+inline constexpr int key_exchange = 0, value_exchange = 1, error_exchange = 2;
+inline constexpr int exchange_bytes = 3 * 4 * prepare_threads;
+inline constexpr int centre_columns = 32;  // That one block of threads averages.
 
 /// How much a key can count under a mask. Centres are taken from the `shown` keys, and a scale from the highest rank
 /// in its group.
@@ -37,12 +39,13 @@ struct KeyRankArguments {
 
 struct PrepareConfig {
   Element input = Element::float16;
-  Element widened = Element::bfloat16;  // What FP8 inputs become if they are neither quantized nor staged.
+  Element widened = Element::bfloat16;  // What operands become if they are neither quantized nor staged.
   int in_chunks = 0;                    // Eight elements of q, k and v can be loaded as one.
   int head_size = 0;                    // Padded, as the next is.
   int value_size = 0;
-  int block_queries = 0;
+  int block_queries = 0;  // Zero where q stays as it is.
   int block_keys = 0;
+  int int8_queries = 0;
   int int8_scores = 0;
   Staging staging = Staging::none;
   int packed = 0;
@@ -62,6 +65,9 @@ struct PrepareConfig {
     return exchange_bytes + (recentres() ? block_keys / 8 * error_row_bytes() : 0);
   }
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int error_row_bytes() const { return 4 * value_size + 16; }
+
+  /// Of the kernels that find centres. Their sums are short, unless a mask's ranks must be read.
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int centre_warps() const { return ranked != 0 ? prepare_warps : 2; }
 
   /// The floats of a row of centres.
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int centre_size() const {
@@ -92,6 +98,7 @@ struct PrepareArguments {
   Matrices ranks;
   Matrices errors;  // float32, a row for each slot: the sums of what staging took from its shown values.
   QuantizedTerms terms;
+  int* tiles_taken;  // The forward kernel's counter, which is cleared along the way; or null.
 };
 
 }  // namespace warpfit::attn

@@ -89,12 +89,9 @@ class QuantizedSoftmax : protected Softmax<Config.row_tiles> {
     return rescale;
   }
 
-  /// The sum of a row's weights. All lanes must call, as for the next.
-  [[nodiscard]] WARPFIT_DEVICE float total(int row) const { return tile::row_sum(this->sum_[row]); }
-
-  /// Ends one of the lane's rows. `shift` is that of its terms, in natural units.
-  [[nodiscard]] WARPFIT_DEVICE RowResult finish(int row, float sink, float shift) const {
-    return finish_row<DeviceMath>(this->reference_[row] * this->unit_ + (converts ? 0.0F : shift), total(row), sink);
+  /// One of the lane's rows as it stands. `shift` is that of its terms, in natural units. All lanes must call.
+  [[nodiscard]] WARPFIT_DEVICE RowWeights weights(int row, float shift) const {
+    return {this->reference_[row] * this->unit_ + (converts ? 0.0F : shift), tile::row_sum(this->sum_[row])};
   }
 
  protected:

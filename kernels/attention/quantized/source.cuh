@@ -2,12 +2,15 @@
 #pragma once
 
 #include "kernels/attention/quantized/prepare.hpp"
+#include "kernels/attention/quantized/quarter.cuh"
 #include "kernels/tile/elements.cuh"
 #include "kernels/tile/float8.cuh"
 #include "kernels/tile/fragment.cuh"
 #include "kernels/tile/launch_order.cuh"
 
 namespace warpfit::attn {
+
+inline constexpr int no_key = -1;
 
 /// One head's share of a block of tokens.
 struct TokenBlock {
@@ -53,14 +56,14 @@ class Tokens {
  public:
   WARPFIT_DEVICE Tokens(const Matrices& tensor, const TokenBlock& block, int first, int columns)
       : data_(tile::element_at<Config.input>(tensor.data, tensor.offset(block.batch, block.head, first))),
-        row_stride_(tensor.row_stride),
+        row_stride_(tensor.row_stride * bytes_of(Config.input)),
         column_stride_(Config.in_chunks ? 1 : tensor.column_stride),
         columns_(columns) {}
 
   /// Gives zeros past the last column, and without touching memory unless `wanted`.
   [[nodiscard]] WARPFIT_DEVICE Chunk<Config.input> load(int token, int column, bool wanted) const {
     constexpr int bytes = bytes_of(Config.input);
-    const uint8_t* first = data_ + bytes * (token * row_stride_ + column * column_stride_);
+    const uint8_t* first = data_ + token * row_stride_ + bytes * column * column_stride_;
     Chunk<Config.input> chunk{};
     if constexpr (Config.in_chunks) {
       if (wanted && column < columns_) chunk.bits = ptx::load_global<Words<2 * bytes>>(first);
@@ -77,17 +80,10 @@ class Tokens {
 
  private:
   const uint8_t* data_;
-  int64_t row_stride_;
+  int64_t row_stride_;  // In bytes.
   int64_t column_stride_;
   int columns_;
 };
-
-/// Calls visit(i, column) for the chunks of a token that this lane of its quad takes.
-template <int Columns, typename Visit>
-WARPFIT_DEVICE void for_own_chunks(Visit visit) {
-#pragma unroll
-  for (int i = 0; i < Columns / 32; ++i) visit(i, 32 * i + (tile::lane_index() & 3) * 8);
-}
 
 /// The ranks of one sequence's keys, under the band and the mask.
 template <PrepareConfig Config>
@@ -133,15 +129,6 @@ template <PrepareConfig Config>
 WARPFIT_DEVICE float* errors_of(const PrepareArguments& arguments, const TokenBlock& block) {
   const Matrices& errors = arguments.errors;
   return static_cast<float*>(errors.data) + errors.offset(block.batch, block.head, slot_of<Config>(block));
-}
-
-WARPFIT_DEVICE void load_floats(float (&to)[8], const float* from) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const auto words = ptx::load_global<Words<4>>(from + 4 * half);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) to[4 * half + i] = ptx::from_bits(words.word[i]);
-  }
 }
 
 WARPFIT_DEVICE float* centres_of(const QuantizedTerms& terms, int batch, int key_head) {

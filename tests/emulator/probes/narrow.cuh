@@ -24,8 +24,9 @@ WARPFIT_DEVICE void clamped_fma(const Arguments& arguments) {
 
 WARPFIT_DEVICE void pair_arithmetic(const Arguments& arguments) {
   const auto at = [&](int i) { return arguments.read<uint32_t>(32 * i + ptx::thread_index()); };
-  arguments.write(ptx::thread_index(), ptx::fma_float16_pairs(at(0), at(1), at(2)));
+  arguments.write(ptx::thread_index(), ptx::fma_pairs<Element::float16>(at(0), at(1), at(2)));
   arguments.write(32 + ptx::thread_index(), ptx::add_int16_pairs_from_zero(at(0), at(1)));
+  arguments.write(64 + ptx::thread_index(), ptx::fma_pairs<Element::bfloat16>(at(3), at(4), at(5)));
 }
 
 /// A lane's input is a chunk each of a, b and the sums.

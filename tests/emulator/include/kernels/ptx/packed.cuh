@@ -33,11 +33,19 @@ uint32_t add_pairs(uint32_t a, uint32_t b) {
 }
 
 /// The sum is rounded to float32 first, which differs only next to a tie.
-inline uint32_t fma_float16_pairs(uint32_t a, uint32_t b, uint32_t c) {
+template <Element Type>
+uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
   const auto half = [&](uint32_t shift) {
-    return fma(widen_float16(a >> shift), widen_float16(b >> shift), widen_float16(c >> shift));
+    const auto of = [&](uint32_t pair) {
+      return Type == Element::bfloat16 ? from_bits(pair >> shift << 16U) : widen_float16(pair >> shift);
+    };
+    return fma(of(a), of(b), of(c));
   };
-  return pack_float16(half(0), half(16));
+  if constexpr (Type == Element::bfloat16) {
+    return pack_bfloat16(half(0), half(16));
+  } else {
+    return pack_float16(half(0), half(16));
+  }
 }
 
 WARPFIT_NEEDS_SM_90 inline uint32_t add_int16_pairs_from_zero(uint32_t a, uint32_t b) {
