@@ -21,4 +21,9 @@ WARPFIT_DEVICE void release_counter(int* counter, int value) {
   asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
 }
 
+/// Adds one, and releases as `release_counter` does.
+WARPFIT_DEVICE void raise_counter(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
 }  // namespace warpfit::ptx

@@ -38,7 +38,11 @@ WARPFIT_DEVICE void ordered_sum(const Arguments& arguments) {
   auto* counter = reinterpret_cast<int*>(arguments.output);
   while (ptx::acquire_counter(counter) < turn) ptx::pause();
   ptx::add_global(reinterpret_cast<float*>(arguments.output) + 1, arguments.read<float>(turn));
-  ptx::release_counter(counter, turn + 1);
+  if (turn % 2 == 0) {
+    ptx::release_counter(counter, turn + 1);
+  } else {
+    ptx::raise_counter(counter);
+  }
 }
 
 }  // namespace warpfit::probes
