@@ -52,12 +52,17 @@ def test_every_scheme_matches_the_dense_layer(target, scheme):
         pytest.param((2, 7, 24), 2, 192, 40, "table", "table", id="short-codes-and-an-odd-group"),
         pytest.param("2x8", 19, 4160, 70, "mma:sms=4", "mma", id="two-strips-and-two-batches"),
         pytest.param("1x16", 2, 1024, 300, "mma:parts=5,sms=5", "mma", id="codebook-in-parts"),
-        pytest.param("1x16", 16, 512, 150, "mma:parts=5,sms=5", "mma", id="shortest-ring"),
+        pytest.param("1x16", 16, 512, 150, "mma:parts=5,sms=5,warps=16", "mma", id="shortest-ring"),
+        pytest.param("1x16", 7, 1472, 90, "mma:parts=5,sms=5,strips=1", "mma", id="eight-warps-and-odd-teams"),
+        pytest.param("1x16", 4, 1984, 300, "mma:parts=5,sms=5", "mma", id="deferred-sums-round-the-ring"),
         pytest.param("2x8", 7, 576, 166, "wgmma:sms=2,parts=1", "wgmma", id="idle-warps-and-a-short-step"),
         pytest.param("2x8", 27, 1088, 150, "wgmma:parts=3", "wgmma", id="uneven-parts"),
         pytest.param("2x8", 300, 192, 366, "wgmma:sms=4,rows=160,joins=1", "wgmma", id="shared-last-wave"),
         pytest.param("1x8", 70, 384, 300, "wgmma:sms=1,rows=64", "wgmma", id="one-codebook-and-many-tiles"),
         pytest.param((4, 6, 16), 20, 320, 40, "wgmma", "wgmma", id="four-short-codebooks"),
+        pytest.param("1x16", 29, 840, 300, "gather:strips=2,sms=2", "gather", id="gathered-in-strips"),
+        pytest.param("1x16", 450, 72, 20, "", "gather", id="gathered-for-two-batches"),
+        pytest.param("1x16g16", 130, 208, 75, "", "gather", id="gathered-with-a-short-step"),
         pytest.param("2x8", 5, 1096, 20, "", "general", id="odd-width"),
         pytest.param("2x8", 130, 200, 75, "", "dequantize", id="many-rows"),
     ],
@@ -70,6 +75,30 @@ def test_the_edges_of_each_kernel(target, scheme, rows, width, height, pin, kern
     x, _ = amid_nans(aqlm.random_input(rows, layer))
     assert kernels_of(x, layer)[0] == f"aqlm_{kernel}"
     aqlm.check_linear(x, layer)
+
+
+@pytest.mark.sanitize
+@pytest.mark.targets("emulated-a100", "gpu-as-a100")
+def test_entries_are_gathered_without_wgmma(target, monkeypatch):
+    monkeypatch.setenv("WARPFIT_KERNEL", "gather:sms=1,features=256")
+    layer = aqlm.random_layer("1x16", 328, 270, torch.bfloat16, target.device)
+    x, _ = amid_nans(aqlm.random_input(20, layer))
+    aqlm.check_linear(x, layer)
+
+
+@pytest.mark.sanitize
+@pytest.mark.targets("emulated-h100", "gpu")
+@pytest.mark.parametrize(("scheme", "dtype"), [("1x16", HALF), ("1x16g16", torch.bfloat16)], ids=["fp16", "bf16"])
+def test_weights_decoded_during_the_product_give_the_same_bits(target, scheme, dtype, monkeypatch):
+    on_card = target.kind != "emulated"
+    layer = aqlm.random_layer(scheme, 1168 if on_card else 80, 20000 if on_card else 1000, dtype, target.device)
+    x = aqlm.random_input(2000 if on_card else 520, layer)
+    results = {}
+    for overlap in (1, 0):
+        monkeypatch.setenv("WARPFIT_KERNEL", f"hopper:overlap={overlap}" + ("" if on_card else ",sms=2"))
+        results[kernels_of(x, layer)[1]] = warpfit.aqlm.linear(x, **layer)
+    aqlm.assert_linear(results["aqlm_gemm"], x, layer)
+    assert torch.equal(results["aqlm_gemm"], results["gemm_hopper"])
 
 
 @pytest.mark.targets("emulated-t4", "gpu-as-t4")

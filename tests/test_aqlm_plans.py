@@ -47,7 +47,7 @@ def test_published_schemes_decode_with_tuned_kernels_and_a_small_workspace(schem
             assert plan["kernels"][0]["name"] in ("aqlm_table", "aqlm_mma", "aqlm_wgmma"), plan["text"]
             assert plan["workspace_bytes"] <= 2 * 4096 * 11008 / 10, plan["text"]
         many = _native.explain(*linear_call(scheme, 2048), gpu)["kernels"]
-        assert many[0]["name"] == "aqlm_wgmma" or many[1]["name"].startswith("gemm_")
+        assert many[0]["name"] == "aqlm_wgmma" or many[1]["name"].startswith(("gemm_", "aqlm_gemm"))
 
 
 @pytest.mark.parametrize("rows", [17, 64, 100, 300, 2048])
@@ -67,6 +67,14 @@ def test_sorted_codes_that_do_not_fit_the_gpu_are_passed_over():
         _native.explain(*linear_call("1x16", 1, sorted_shape=(1, 8, 2751, 800)), "h100")
 
 
+def test_a_large_codebook_needs_no_dense_matrix_for_dozens_of_rows():
+    for gpu in ("a100", "rtx4090", "h100"):
+        for rows in (17, 128):
+            plan = _native.explain(*linear_call("1x16", rows), gpu)
+            assert plan["kernels"][0]["name"] == "aqlm_gather", plan["text"]
+            assert plan["workspace_bytes"] <= 2 * 4096 * 11008 / 3, plan["text"]
+
+
 def test_a_prepared_layer_is_a_problem_of_its_own():
     plain, prepared = (
         _native.explain(*linear_call("1x16", 1, sorted_shape=shape), "h100")["text"]
@@ -76,7 +84,18 @@ def test_a_prepared_layer_is_a_problem_of_its_own():
     assert "fp16, bias, on" in plain
 
 
-MAIN_CALLS = [("2x8", 1), ("2x8", 4), ("2x8", 16), ("2x8", 64), ("2x8", 2048), ("1x16", 1), ("1x16", 16), ("8x8g32", 1)]
+MAIN_CALLS = [
+    ("2x8", 1),
+    ("2x8", 4),
+    ("2x8", 16),
+    ("2x8", 64),
+    ("2x8", 2048),
+    ("1x16", 1),
+    ("1x16", 16),
+    ("1x16", 64),
+    ("1x16", 2048),
+    ("8x8g32", 1),
+]
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,13 @@
 
 #include "kernels/aqlm/linear.hpp"
 #include "kernels/features.hpp"
+#include "kernels/ptx/bulk.cuh"
 #include "kernels/ptx/launch_order.cuh"
 #include "kernels/ptx/math.cuh"
 #include "kernels/ptx/memory.cuh"
 #include "kernels/ptx/packed.cuh"
 #include "kernels/ptx/thread.cuh"
+#include "kernels/ptx/tma.cuh"
 #include "kernels/tile/fragment.cuh"
 
 namespace warpfit::aqlm {
@@ -67,7 +69,8 @@ class Entries {
  public:
   using Code = Packed<C.scheme.code_bytes()>;
 
-  /// Sends the codebooks to L2, a share from each block. Unlike a load, this need not wait for the kernel ahead.
+  /// What need not wait for the kernel ahead, with all the threads of the block: sends the codebooks to L2, a share
+  /// from each block, and sets up the barrier of a copy in bulk.
   static WARPFIT_DEVICE void prefetch(const Codebooks& codebooks) {
     if constexpr (target_has<Feature::tensor_copy>) {
       constexpr int bytes = all_chunks * tile::chunk_bytes;
@@ -76,6 +79,14 @@ class Entries {
         const int first = ptx::block_index() * piece;
         ptx::prefetch_global(static_cast<const uint8_t*>(codebooks.data) + first, min(piece, bytes - first));
       }
+    }
+    if constexpr (copies_in_bulk) {
+      if (ptx::thread_index() == 0) {
+        ptx::barrier_init(barrier(), 1);
+        ptx::barrier_arrive_expecting(barrier(), C.entry_bytes());
+        ptx::fence_async_proxy();
+      }
+      ptx::sync_block();
     }
   }
 
@@ -93,22 +104,16 @@ class Entries {
         const Words<4> chunk = load_distinct(index);
         if (index == first + ptx::thread_index()) store_copies(index, chunk);
       }
+    } else if constexpr (copies_in_bulk) {
+      copy_in_bulk(part);
     } else {
-#pragma unroll 4
-      for (int index = ptx::thread_index(); index < distinct_chunks; index += C.warps * warp_size) {
-        const int source = (part * C.part_entries() * C.entry_chunks() + index) % uint32_t{all_chunks};
-        if constexpr (copies_async) {
-          ptx::copy_async(address_of_copy(index, 0), global_ + source, true);
-        } else {
-          ptx::store_shared(address_of_copy(index, 0), ptx::load_global<Words<4>>(global_ + source));
-        }
-      }
-      if constexpr (copies_async) ptx::commit_copies();
+      copy_by_chunks(part);
     }
   }
 
   /// A barrier of the block, after which `chunk` may be called.
   WARPFIT_DEVICE void wait() const {
+    if constexpr (copies_in_bulk) ptx::barrier_wait(barrier(), 0);
     if constexpr (copies_async) ptx::wait_copies<0>();
     if constexpr (replicated) replicate();
     ptx::sync_block();
@@ -135,7 +140,7 @@ class Entries {
       return ptx::load_shared<4>(own_copy(turn, code, index));
     } else if constexpr (C.placement == Placement::shared) {
       if (!holds(turn, code)) return {};
-      return ptx::load_shared<4>(shared_ + offset_of(turn, code) + index * tile::chunk_bytes);
+      return held_chunk(turn, code, index);
     } else {
       return global_chunk(turn, code, index);
     }
@@ -145,13 +150,20 @@ class Entries {
     return C.parts == 1 || offset_of(book, code) < static_cast<uint32_t>(C.entry_bytes());
   }
 
+  /// Only for a code that this block `holds`.
+  [[nodiscard]] WARPFIT_DEVICE Words<4> held_chunk(int book, Code code, int index) const {
+    return ptx::load_shared<4>(shared_ + offset_of(book, code) + index * tile::chunk_bytes);
+  }
+
   [[nodiscard]] WARPFIT_DEVICE Words<4> global_chunk(int book, Code code, int index) const {
     return ptx::load_global<Words<4>>(global_ + (book * book_chunks + code.value() * C.entry_chunks() + index));
   }
 
  private:
   static constexpr bool replicated = C.placement == Placement::replicated;
-  static constexpr bool copies_async = C.placement == Placement::shared && target_has<Feature::async_copy>;
+  static constexpr bool copies_in_bulk = C.placement == Placement::shared && C.barrier_bytes != 0;
+  static constexpr bool copies_async =
+      C.placement == Placement::shared && !copies_in_bulk && target_has<Feature::async_copy>;
   static constexpr int books = C.scheme.codebooks;
   static constexpr int entry_size = C.width == 1 ? 0 : C.entry_chunks() * tile::chunk_bytes;  // Else it may overflow.
   static constexpr int book_chunks = max(C.scheme.entries() * entry_size / tile::chunk_bytes, 1);
@@ -178,6 +190,36 @@ class Entries {
   /// pattern takes 1.5 us longer.
   [[nodiscard]] WARPFIT_DEVICE Words<4> load_distinct(uint32_t index) const {
     return ptx::load_global<Words<4>>(global_ + index % books * book_chunks + index / books);
+  }
+
+  static WARPFIT_DEVICE SharedAddress barrier() { return ptx::shared_base() + C.entry_bytes(); }
+
+  WARPFIT_DEVICE void copy_by_chunks(int part) const {
+#pragma unroll 4
+    for (int index = ptx::thread_index(); index < distinct_chunks; index += C.warps * warp_size) {
+      const int source = (part * C.part_entries() * C.entry_chunks() + index) % uint32_t{all_chunks};
+      if constexpr (copies_async) {
+        ptx::copy_async(address_of_copy(index, 0), global_ + source, true);
+      } else {
+        ptx::store_shared(address_of_copy(index, 0), ptx::load_global<Words<4>>(global_ + source));
+      }
+    }
+    if constexpr (copies_async) ptx::commit_copies();
+  }
+
+  /// Each warp starts a piece, in two runs where it passes the end of the codebooks.
+  WARPFIT_DEVICE void copy_in_bulk(int part) const {
+    constexpr int piece = round_up(ceil_div(distinct_chunks, C.warps), line_chunks);
+    int index = tile::warp_index() * piece;
+    const int end = min(index + piece, distinct_chunks);
+    if (!ptx::elect_one()) return;
+#pragma unroll 1
+    while (index < end) {
+      const int source = (part * C.part_entries() * C.entry_chunks() + index) % uint32_t{all_chunks};
+      const int run = min(end - index, all_chunks - source);
+      ptx::copy_bulk(address_of_copy(index, 0), global_ + source, run * tile::chunk_bytes, barrier());
+      index += run;
+    }
   }
 
   static WARPFIT_DEVICE SharedAddress address_of_copy(uint32_t index, uint32_t copy) {

@@ -90,6 +90,9 @@ WARPFIT_DEVICE void dequantize(const Arguments& arguments) {
   const Layer& layer = arguments.layer;
   const Share share(arguments, 1);
   tile::take_turn_in_stream();
+  for (int i = ptx::thread_index(); ptx::block_index() == 0 && i < arguments.counter_count; i += C.warps * warp_size) {
+    ptx::store_global(arguments.counters + i, 0);
+  }
   const Entries<C> entries(layer.codebooks, 0);
   entries.wait();
   for (int feature = share.first_feature + tile::warp_index(); feature < share.end_feature; feature += C.warps) {

@@ -28,15 +28,20 @@ struct Config {
   int parts;
   int warps;
   int batch_rows;
+  int barrier_bytes;  // A line of them follows the entries, where the GPU has barriers in shared memory.
 
   int spans;   // Of linear_mma and linear_wgmma.
-  int stages;  // Of linear_wgmma.
+  int stages;  // Of linear_wgmma and linear_gather.
   int tables;  // Of linear_table.
-  int joins;   // Of those two: whether blocks that share a sum add it up themselves.
+  int joins;   // Of linear_wgmma and linear_table: whether blocks that share a sum add it up themselves.
 
   // Of linear_mma.
   int team_warps;
   int ring_lines;
+  int round_tiles;    // The tiles whose codes a warp loads at once.
+  int lookups_ahead;  // Of the products that use them.
+
+  int row_tiles;  // Of linear_gather, where each warp has 16 features for each.
 
   // Of linear_sorted.
   int steps;    // The codes that a lane takes from each list.
@@ -46,9 +51,9 @@ struct Config {
     return scheme.out_group * scheme.in_group / chunk_elements;
   }
 
-  /// Counting through all the codebooks.
+  /// Counting through all the codebooks. A part is whole lines, so that what follows it is aligned.
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int part_entries() const {
-    return ceil_div(scheme.codebooks * scheme.entries(), parts);
+    return round_up(ceil_div(scheme.codebooks * scheme.entries(), parts), parts > 1 ? line_chunks : 1);
   }
 
   /// What the entries take of shared memory.
@@ -57,6 +62,9 @@ struct Config {
     const int copies = placement == Placement::shared ? part_entries() + overlap : line_chunks * scheme.entries();
     return copies * entry_chunks() * tile::chunk_bytes;
   }
+
+  /// Where what is the kernel's own starts.
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int common_bytes() const { return entry_bytes() + barrier_bytes; }
 };
 
 /// The kernel for a few rows, on tensor cores.
@@ -82,6 +90,19 @@ WARPFIT_HOST_DEVICE constexpr int load_bytes(const Scheme& scheme) {
 }
 
 }  // namespace mma
+
+/// The kernel that gathers tiles of the weight matrix.
+namespace gather {
+
+inline constexpr int step_columns = 64;
+inline constexpr int step_bytes = 2 * step_columns;
+
+WARPFIT_HOST_DEVICE constexpr int tile_features(const Config& config) { return 16 * config.row_tiles * config.warps; }
+WARPFIT_HOST_DEVICE constexpr int stage_bytes(const Config& config) {
+  return (tile_features(config) + config.batch_rows) * step_bytes;
+}
+
+}  // namespace gather
 
 /// The kernel for one or two rows, by table.
 namespace table {
@@ -138,6 +159,8 @@ struct Arguments {
   const uint8_t* sorted_codes;
   float* partial;  // partials x rows x out features: the sums of a kernel that computes them in parts.
   int partials;
+  int* counters;  // Which `dequantize` clears for the kernel behind it.
+  int counter_count;
 };
 
 }  // namespace warpfit::aqlm

@@ -7,7 +7,8 @@
 //
 // A block owns a range of features and a strip of columns. A team of warps covers the strip, and the block's teams take
 // turns with the tiles. The warps leave their sums in a ring in shared memory. Each time half of it is full the team
-// meets at its barrier, and its warps add that half up, in a fixed order, while they go on to fill the other.
+// meets at its barrier, and its warps add that half up, in a fixed order, while they go on to fill the other. Where
+// barriers can lie in shared memory, a warp arrives a tile before it waits, so that it seldom has to.
 #pragma once
 
 #include "kernels/aqlm/entries.cuh"
@@ -42,6 +43,11 @@ struct Team {
 /// Whether two quads share a feature, so that a load takes whole cache lines. It needs columns of the product to spare.
 template <Config C>
 inline constexpr bool is_folded = C.batch_rows == 2;
+
+/// Whether odd quads load their two spans in reverse order, so that a load spreads over all the banks of L1.
+/// Eight rows leave no registers for it.
+template <Config C>
+inline constexpr bool is_staggered = !is_folded<C> && C.spans == 2 && C.batch_rows != 8;
 
 /// The codes of a lane's span, for one feature.
 template <Config C>
@@ -90,13 +96,28 @@ class CodeStream {
       : stride_(team.step * layer.codes.row_stride * C.scheme.code_bytes()) {
     const int lane = tile::lane_index();
     const auto offset = [&](int load) {
-      const int span = column / span_columns + (is_folded<C> ? lane % 8 : 4 * load + lane % 4);
+      const int span = column / span_columns +
+                       (is_folded<C> ? lane % 8 : 4 * (load ^ (is_staggered<C> ? lane / 4 % 2 : 0)) + lane % 4);
       return int64_t{min(span, layer.in_features / span_columns - 1)} * span_bytes(C.scheme);
     };
     const int feature = team.first_feature + lane / (is_folded<C> ? 8 : 4);
     left_ = share.end_feature - feature;
 #pragma unroll
     for (int i = 0; i < C.spans; ++i) next_[i] = row_of_codes<C>(layer, feature + i * load_features) + offset(i);
+  }
+
+  /// Puts what was fetched in the order of its use.
+  WARPFIT_DEVICE void arrange(SpanCodes<C> (&codes)[C.spans], const SpanCodes<C> (&fetched)[C.spans]) const {
+#pragma unroll
+    for (int span = 0; span < C.spans; ++span) {
+      SpanCodes<C> own = fetched[span];
+      if constexpr (is_staggered<C>) {
+#pragma unroll
+        for (int i = 0; i < own.count; ++i)
+          own.words[i] = ptx::permute_bytes(own.words[i], fetched[1 - span].words[i], selector_);
+      }
+      codes[span] = own.in_turns();
+    }
   }
 
   /// Beyond the last feature it leaves the codes as they are.
@@ -112,6 +133,7 @@ class CodeStream {
  private:
   static constexpr int load_features = is_folded<C> ? 4 : 0;  // From one load of a tile to the next.
 
+  uint32_t selector_ = kept(tile::lane_row() % 2 != 0 ? 0x7654 : 0x3210);
   int64_t stride_;
   int left_;  // The features from this lane's next to the end of the range.
   const uint8_t* next_[C.spans];
@@ -126,7 +148,9 @@ class CodeStream {
 template <Config C>
 class InputSlice {
  public:
-  using Sums = float[2][4];  // Where one would do there are still two, since an instruction waits for the last.
+  /// An instruction waits for the last on the same sums, so the fewer the warps, the more sums each keeps going.
+  static constexpr int chains = C.batch_rows == 16 && C.spans == 2 ? 4 : 2;
+  using Sums = float[chains][4];
 
   /// The quads load neighbouring chunks, and then deal them out by span.
   WARPFIT_DEVICE InputSlice(const Arguments& arguments, const Share& share, int first_column) {
@@ -155,24 +179,41 @@ class InputSlice {
     }
   }
 
-  /// Adds the products of one span with the tile that has these codes.
-  WARPFIT_DEVICE void multiply_add(Sums& sums, int span, const Entries<C>& entries, const SpanCodes<C>& codes) const {
+  /// The products with the tile that has these codes. Calls meanwhile(), which may still read the last sums, while the
+  /// first lookups are under way.
+  template <typename Work>
+  WARPFIT_DEVICE void multiply(Sums& sums, const Entries<C>& entries, const SpanCodes<C> (&codes)[C.spans],
+                               Work meanwhile) const {
+    constexpr int turns = C.scheme.codebooks / added_books;
+    constexpr int items = C.spans * span_chunks * turns;
+    const auto look_up = [&](int item) {
+      const int chunk = item / turns;
+      return codes[chunk / span_chunks].template look_up<added_books>(entries, chunk % span_chunks,
+                                                                      item % turns * added_books);
+    };
+    Words<4> weights[items];
 #pragma unroll
-    for (int chunk = 0; chunk < span_chunks; ++chunk) {
-      const auto& input = words_[(span * span_chunks + chunk) % chunks];
+    for (int item = 0; item < C.lookups_ahead; ++item) weights[item] = look_up(item);
+    meanwhile();
 #pragma unroll
-      for (int turn = 0; turn < C.scheme.codebooks; turn += added_books) {
-        const Words<4> weights = codes.template look_up<added_books>(entries, chunk, turn);
+    for (int i = 0; i < 4 * chains; ++i) sums[i / 4][i % 4] = 0.0F;
 #pragma unroll
-        for (int i = 0; i < row_parts; ++i) {
-          if constexpr (is_left) {
-            const Words<4> left{{input[0][2 * i], input[1][2 * i], input[0][2 * i + 1], input[1][2 * i + 1]}};
-            tile::mma<C.element>(sums[i], left, weights.word[2 * i], weights.word[2 * i + 1]);
-          } else {
-            const int chain = folded ? span : row_parts == 2 ? i : chunk % 2;
-            tile::mma<C.element>(sums[chain], weights, input[i][0], input[i][1]);
-          }
-        }
+    for (int item = 0; item < items; ++item) {
+      if (item + C.lookups_ahead < items) weights[item + C.lookups_ahead] = look_up(item + C.lookups_ahead);
+      multiply_add(sums, item / turns, weights[item]);
+    }
+  }
+
+  WARPFIT_DEVICE void multiply_add(Sums& sums, int chunk, const Words<4>& weights) const {
+    const auto& input = words_[chunk % chunks];
+#pragma unroll
+    for (int i = 0; i < row_parts; ++i) {
+      if constexpr (is_left) {
+        const Words<4> left{{input[0][2 * i], input[1][2 * i], input[0][2 * i + 1], input[1][2 * i + 1]}};
+        tile::mma<C.element>(sums[(2 * chunk + i) % chains], left, weights.word[2 * i], weights.word[2 * i + 1]);
+      } else {
+        const int chain = folded ? chunk / span_chunks : row_parts == 2 ? i : chunk % 2;
+        tile::mma<C.element>(sums[chain], weights, input[i][0], input[i][1]);
       }
     }
   }
@@ -188,7 +229,11 @@ class InputSlice {
     return 4 * ((lane / 2 % 2 + 2 * (lane % 2 ^ half)) * tile_features + 4 * half + lane / 8);
   }
 
-  WARPFIT_DEVICE void store(SharedAddress to, const Sums& sums) const {
+  WARPFIT_DEVICE void store(SharedAddress to, Sums& sums) const {
+    if constexpr (chains == 4) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] += sums[2 + i / 4][i % 4];
+    }
     const float whole[2] = {sums[0][0] + sums[0][3], sums[1][0] + sums[1][3]};
     const auto store_word = [](SharedAddress at, float sum) { ptx::store_shared(at, Words<1>{{ptx::to_bits(sum)}}); };
     if constexpr (is_left) {
@@ -229,55 +274,113 @@ class InputSlice {
   bool upper_ = kept(tile::lane_row() % 2) != 0;  // When folded, the half of the slice that this lane looks up.
 };
 
+/// Whether a tile's sums are put away during the next one's first lookups, which takes registers for both.
+template <Config C>
+inline constexpr bool defers = C.lookups_ahead > 0;
+
 /// Takes a team's sums to the output. A line of the ring holds 4 rows of a tile for each warp, and the members of a
-/// team take turns in adding the lines up.
+/// team take turns in adding the lines up. Lines before the first tile and after the last are added up in vain.
+///
+/// For each tile, every member calls `collect_if_due` and then `put`, with the tile's place in its round. Where sums
+/// are deferred, a tile of zeros comes first.
 template <Config C>
 class Collector {
  public:
+  /// A barrier of the block must follow.
+  static WARPFIT_DEVICE void initialise(const Team<C>& team) {
+    if constexpr (splits_barrier) {
+      if (team.member == 0 && ptx::elect_one()) ptx::barrier_init(barrier(team), C.team_warps);
+    }
+  }
+
   WARPFIT_DEVICE Collector(const Arguments& arguments, const Share& share, const Team<C>& team)
       : arguments_(arguments),
         share_(share),
         team_(team),
         place_(kept(address(0) + team.member * line_bytes + InputSlice<C>::lane_place())),
-        own_line_(team.member) {}
-
-  /// Call it with each tile's loads. A warp waits for all its loads together, so one made at another time stalls it.
-  WARPFIT_DEVICE void load_ahead() {
-    if (lines_ % (C.ring_lines / 2) == 0) output_ = own_output();
+        own_line_(team.member - (defers<C> && all_take_part ? round_up(tile_lines + 1, half_lines) : 0)),
+        features_(kept(max(share.end_feature - team.first_feature - tile::lane_index() % 8, 0))),
+        partial_(partial_sum(arguments, share.part, share.first_row, team.first_feature + tile::lane_index() % 8)) {
+    load_output();
   }
 
-  /// Every member calls this for each of the team's tiles.
-  WARPFIT_DEVICE void put(const InputSlice<C>& input, const typename InputSlice<C>::Sums& sums, bool is_last) {
-    input.store(place_ + lines_ % C.ring_lines * ring_pitch(C), sums);
+  /// Call it soon after the codes' loads. A warp waits for all its loads together, and this starts some.
+  WARPFIT_DEVICE void collect_if_due(int tile) {
+    if (ends_half(tile - 1) && (defers<C> || lines_ > 0)) collect();
+  }
+
+  WARPFIT_DEVICE void put(const InputSlice<C>& input, typename InputSlice<C>::Sums& sums, int tile) {
+    input.store(place_ + (lines_ & (C.ring_lines - 1)) * ring_pitch(C), sums);
     lines_ += tile_lines;
-    if (lines_ % (C.ring_lines / 2) != 0 && !is_last) return;
-    ptx::sync_named(1 + team_.index, C.team_warps * warp_size);
-#pragma unroll 1
-    while (own_line_ < lines_) {
-      write(add_up());
-      own_line_ += C.team_warps;
-      if (own_line_ < lines_) output_ = own_output();
-    }
+    if (ends_half(tile)) arrive();
+  }
+
+  WARPFIT_DEVICE void finish() {
+    if (!ends_half(0)) arrive();
+    collect();
   }
 
  private:
-  static constexpr uint32_t tile_lines = mma::tile_lines(C);
+  static constexpr bool splits_barrier = defers<C> && C.barrier_bytes != 0;
+  static constexpr int half_lines = C.ring_lines / 2;
+  static constexpr int tile_lines = mma::tile_lines(C);
+  static constexpr bool all_take_part = half_lines % C.team_warps == 0;  // In each half, which then needs no branch.
 
   /// Of the team's first member.
-  [[nodiscard]] WARPFIT_DEVICE SharedAddress address(uint32_t line) const {
-    return ptx::shared_base() + C.entry_bytes() + line % C.ring_lines * ring_pitch(C) +
+  [[nodiscard]] WARPFIT_DEVICE SharedAddress address(int line) const {
+    return ptx::shared_base() + C.common_bytes() + (line & (C.ring_lines - 1)) * ring_pitch(C) +
            team_.index * C.team_warps * line_bytes;
   }
 
+  /// The first barrier is that of the entries.
+  static WARPFIT_DEVICE SharedAddress barrier(const Team<C>& team) {
+    return ptx::shared_base() + C.entry_bytes() + 8 * (1 + team.index);
+  }
+
+  /// Whether the last `put`, which was at this place in its round, filled a half. The place mostly decides.
+  [[nodiscard]] WARPFIT_DEVICE bool ends_half(int tile) const {
+    constexpr int half_tiles = half_lines / tile_lines;
+    return tile % min(C.round_tiles, half_tiles) == 0 &&
+           (half_tiles <= C.round_tiles || (lines_ & (half_lines - 1)) == 0);
+  }
+
+  WARPFIT_DEVICE void arrive() const {
+    if constexpr (splits_barrier) {
+      ptx::sync_warp();
+      if (tile::lane_index() == 0) ptx::barrier_arrive(barrier(team_));
+    }
+  }
+
+  WARPFIT_DEVICE void collect() {
+    if constexpr (splits_barrier) {
+      ptx::barrier_wait(barrier(team_), static_cast<uint32_t>(lines_ + half_lines - 1) / half_lines % 2);
+    } else {
+      ptx::sync_named(1 + team_.index, C.team_warps * warp_size);
+    }
+#pragma unroll 1
+    for (int turn = 0; all_take_part ? turn < half_lines / C.team_warps : own_line_ < lines_; ++turn) {
+      write(add_up());
+      own_line_ += C.team_warps;
+      load_output();
+    }
+  }
+
+  /// From the team's first feature to that of the own line. Vast before the first tile.
+  [[nodiscard]] WARPFIT_DEVICE uint32_t own_offset() const {
+    return static_cast<uint32_t>(own_line_ & -tile_lines) * (Team<C>::step / tile_lines);
+  }
+
+  [[nodiscard]] WARPFIT_DEVICE bool is_feature() const { return own_offset() < features_; }
+
   [[nodiscard]] WARPFIT_DEVICE int own_feature() const {
-    return team_.first_feature + static_cast<int>(own_line_ / tile_lines) * team_.step + tile::lane_index() % 8;
+    return team_.first_feature + static_cast<int>(own_offset()) + tile::lane_index() % 8;
   }
 
   /// Parts get their scale and bias in `finish`.
   [[nodiscard]] WARPFIT_DEVICE bool is_whole() const { return C.parts == 1 && arguments_.division.parts == 1; }
 
-  [[nodiscard]] WARPFIT_DEVICE OutputFeature<C> own_output() const {
-    return is_whole() ? OutputFeature<C>(arguments_, min(own_feature(), share_.end_feature - 1)) : OutputFeature<C>();
+  WARPFIT_DEVICE void load_output() {
+    if (is_whole() && is_feature()) output_ = OutputFeature<C>(arguments_, own_feature());
   }
 
   [[nodiscard]] WARPFIT_DEVICE float add_up() const {
@@ -293,22 +396,28 @@ class Collector {
   }
 
   WARPFIT_DEVICE void write(float sum) const {
-    const int row = static_cast<int>(own_line_ % tile_lines) * line_rows + tile::lane_index() / 8;
-    if (row >= share_.rows || own_feature() >= share_.end_feature) return;
+    const int line = C.team_warps % tile_lines == 0 ? team_.member : own_line_;
+    const int row = (line & (tile_lines - 1)) * line_rows + tile::lane_index() / 8;
+    // Worked out ahead of the branch, this leaves the store to a predicate. It takes registers.
+    float* part = partial_ + int64_t{row} * arguments_.layer.out_features + own_offset();
+    if (row >= share_.rows || !is_feature()) return;
     if (is_whole()) {
       output_.store(arguments_.out, share_.first_row + row, own_feature(), sum);
     } else {
-      ptx::store_global(partial_sum(arguments_, share_.part, share_.first_row + row, own_feature()), sum);
+      ptx::store_global(defers<C> ? part : partial_sum(arguments_, share_.part, share_.first_row + row, own_feature()),
+                        sum);
     }
   }
 
   const Arguments& arguments_;
   const Share& share_;
   const Team<C>& team_;
-  SharedAddress place_;  // This lane's, in the first line.
-  uint32_t lines_ = 0;   // That have been filled, in all.
-  uint32_t own_line_;    // The next that this warp adds up.
-  OutputFeature<C> output_;
+  SharedAddress place_;                      // This lane's, in the first line.
+  int lines_ = defers<C> ? -tile_lines : 0;  // That have been filled, in all.
+  int own_line_;                             // The next that this warp adds up.
+  uint32_t features_;                        // From this lane's first to the end of the range.
+  float* partial_;                           // Of that first feature.
+  OutputFeature<C> output_;                  // Of the own line.
 };
 
 }  // namespace mma
@@ -316,7 +425,7 @@ class Collector {
 template <Config C>
 WARPFIT_DEVICE void linear_mma(const Arguments& arguments) {
   using namespace mma;
-  constexpr int tiles_in_flight = C.parts > 1 && C.spans == 1 ? 2 : 1;  // Such a tile takes less time than its load.
+  static_assert(defers<C> || C.round_tiles == 1);
   const Layer& layer = arguments.layer;
   const Share share(arguments, C.batch_rows);
   const Team<C> team(share);
@@ -324,33 +433,38 @@ WARPFIT_DEVICE void linear_mma(const Arguments& arguments) {
 
   CodeStream<C> stream(layer, share, team, column);
 
+  Collector<C>::initialise(team);
   Entries<C>::prefetch(layer.codebooks);
   tile::take_turn_in_stream();
   const Entries<C> entries(layer.codebooks, share.part % C.parts);
-  SpanCodes<C> ahead[tiles_in_flight][C.spans] = {};
+  SpanCodes<C> ahead[C.round_tiles][C.spans] = {};
 #pragma unroll
-  for (int i = 0; i < tiles_in_flight; ++i) stream.fetch(ahead[i]);
+  for (int i = 0; i < C.round_tiles; ++i) stream.fetch(ahead[i]);
   const InputSlice<C> input(arguments, share, column);
-  Collector<C> collector(arguments, share, team);
   entries.wait();
+  if (team.first_feature >= share.end_feature) return;
 
-  for (int first = team.first_feature; first < share.end_feature;) {
+  Collector<C> collector(arguments, share, team);
+  typename InputSlice<C>::Sums sums = {};
+  const auto catch_up = [&](int tile) {
+    collector.collect_if_due(tile);
+    if constexpr (defers<C>) collector.put(input, sums, tile);
+  };
+  for (int first = team.first_feature; first < share.end_feature; first += C.round_tiles * team.step) {
+    SpanCodes<C> codes[C.round_tiles][C.spans];
 #pragma unroll
-    for (int i = 0; i < tiles_in_flight; ++i) {
-      if (first >= share.end_feature) break;
-      SpanCodes<C> codes[C.spans];
+    for (int i = 0; i < C.round_tiles; ++i) stream.arrange(codes[i], ahead[i]);
 #pragma unroll
-      for (int span = 0; span < C.spans; ++span) codes[span] = ahead[i][span].in_turns();
-      stream.fetch(ahead[i]);
-      collector.load_ahead();
-      if constexpr (C.parts == 1) ptx::sync_warp();  // Or the assembler moves the loads behind the lookups.
-      typename InputSlice<C>::Sums sums = {};
+    for (int i = 0; i < C.round_tiles; ++i) stream.fetch(ahead[i]);
+    ptx::sync_warp();  // Or the assembler moves the loads behind the lookups.
 #pragma unroll
-      for (int span = 0; span < C.spans; ++span) input.multiply_add(sums, span, entries, codes[span]);
-      first += team.step;
-      collector.put(input, sums, first >= share.end_feature);
+    for (int i = 0; i < C.round_tiles; ++i) {
+      input.multiply(sums, entries, codes[i], [&] { catch_up(i); });
+      if constexpr (!defers<C>) collector.put(input, sums, i);
     }
   }
+  if constexpr (defers<C>) catch_up(0);
+  collector.finish();
 }
 
 }  // namespace warpfit::aqlm

@@ -67,44 +67,55 @@ class InputStrip {
   static constexpr int groups = strip_groups(C);
 
   static WARPFIT_DEVICE SharedAddress address(uint32_t index) {
-    return ptx::shared_base() + C.entry_bytes() + index * tile::chunk_bytes;
+    return ptx::shared_base() + C.common_bytes() + index * tile::chunk_bytes;
   }
 };
 
-/// A load from global memory takes its time even if no lane wants it. Strays are at the ends of the lists, so the warp
-/// asks before it looks for any elsewhere.
+/// The entries of the last codes of a record's lists, where another part has them. That is where the sorting puts
+/// strays, so they are fetched a record ahead.
 template <Config C>
-WARPFIT_DEVICE void look_up(Words<4> (&weights)[lane_items], const Entries<C>& entries, const Record& record) {
-  const auto code = [&](int item) { return code_in<C>(record.codes.word, item); };
-  const auto is_last = [](int item) { return item % C.steps == C.steps - 1; };
-  bool strays_early = false;
+struct Strays {
+  Words<4> entries[lane_items / C.steps];
+
+  WARPFIT_DEVICE void load(const Entries<C>& from, const Record& record) {
 #pragma unroll
-  for (int item = 0; item < lane_items; ++item) {
-    weights[item] = entries.chunk(0, code(item), 0);
-    strays_early |= !is_last(item) && !entries.holds(0, code(item));
+    for (int item = C.steps - 1; item < lane_items; item += C.steps) {
+      const auto code = code_in<C>(record.codes.word, item);
+      if (!from.holds(0, code)) entries[item / C.steps] = from.global_chunk(0, code, 0);
+    }
   }
-  const auto fetch_strays = [&](bool last) {
+
+  /// Whether the warp has others. A load from global memory takes its time even if no lane wants it.
+  static WARPFIT_DEVICE bool are_elsewhere(const Entries<C>& from, const Record& record) {
+    bool found = false;
 #pragma unroll
     for (int item = 0; item < lane_items; ++item) {
-      if (is_last(item) == last && !entries.holds(0, code(item)))
-        weights[item] = entries.global_chunk(0, code(item), 0);
+      found |= item % C.steps != C.steps - 1 && !from.holds(0, code_in<C>(record.codes.word, item));
     }
-  };
-  fetch_strays(true);
-  if (ptx::any_lane(strays_early)) fetch_strays(false);
-}
+    return ptx::any_lane(found);
+  }
+};
 
 /// The sum of a record's `list`-th four lists. That of the n-th arrives in lane 9n.
 template <Config C>
-WARPFIT_DEVICE float multiply(const Words<4> (&weights)[lane_items], const InputStrip<C>& input, const Record& record,
-                              int list) {
+WARPFIT_DEVICE float multiply(const Entries<C>& entries, const InputStrip<C>& input, const Record& record,
+                              const Strays<C>& strays, bool strays_elsewhere, int list) {
   float even[4] = {};  // As a left operand, a chunk has its even words in the upper rows,
   float odd[4] = {};   // and its odd words in the lower.
 #pragma unroll
-  for (int item = list * C.steps; item < (list + 1) * C.steps; ++item) {
+  for (int step = 0; step < C.steps; ++step) {
+    const int item = list * C.steps + step;
+    const auto code = code_in<C>(record.codes.word, item);
+    const bool is_last = step == C.steps - 1;
+    Words<4> weights = strays.entries[list];
+    if ((!is_last && !strays_elsewhere) || entries.holds(0, code)) {
+      weights = entries.held_chunk(0, code, 0);
+    } else if (!is_last) {
+      weights = entries.global_chunk(0, code, 0);
+    }
     const Words<4> chunk = input.chunk(record, item);
-    tile::mma<C.element>(even, weights[item], chunk.word[0], chunk.word[1]);
-    tile::mma<C.element>(odd, weights[item], chunk.word[2], chunk.word[3]);
+    tile::mma<C.element>(even, weights, chunk.word[0], chunk.word[1]);
+    tile::mma<C.element>(odd, weights, chunk.word[2], chunk.word[3]);
   }
   return even[0] + odd[2] + ptx::shuffle_xor(even[1] + odd[3], 4);
 }
@@ -119,36 +130,47 @@ WARPFIT_DEVICE void linear_sorted(const Arguments& arguments) {
   const int count = ceil_div(share.end_feature - share.first_feature, features);
   const int64_t first = int64_t{share.part} * ceil_div(arguments.layer.out_features, features);
   const uint8_t* records = arguments.sorted_codes + (first + share.first_feature / features) * record_bytes;
+  const int warp = tile::warp_index();
 
   Entries<C>::prefetch(arguments.layer.codebooks);
   tile::take_turn_in_stream();
   const Entries<C> entries(arguments.layer.codebooks, share.part % C.parts);
-  const int warp = tile::warp_index();
-  Record record{};
-  // A warp waits for all its loads together, so a record loaded earlier would hold up the strays. L2 takes it instead.
-  const auto fetch = [&](int index) {
+  // A warp waits for all its loads together, so it starts those of a turn at once, and uses them in the next.
+  Record next{};
+  Record later{};
+  Strays<C> next_strays{};
+  const auto fetch = [&](Record& record, int index) {
     if (index < count) record.load(records + int64_t{index} * record_bytes);
-    if constexpr (target_has<Feature::tensor_copy>) {
-      const int64_t later = index + 2 * C.warps;
-      if (later < count && ptx::elect_one()) ptx::prefetch_global(records + later * record_bytes, record_bytes);
-    }
   };
-  fetch(warp);
+  fetch(next, warp);
+  fetch(later, warp + C.warps);
   const InputStrip<C> input(arguments, share.first_row, share.part / C.parts);
+  next_strays.load(entries, next);
   entries.wait();
 
-  for (int index = warp; index < count; index += C.warps) {
-    Words<4> weights[lane_items];
-    look_up(weights, entries, record);
+  int feature = share.first_feature + warp * features + tile::lane_index() / 8;
+  float* to = partial_sum(arguments, share.part, share.first_row, feature);
+#pragma unroll 1
+  for (int index = warp; index < count; index += C.warps, feature += C.warps * features, to += C.warps * features) {
+    const Record record = next;
+    const Strays<C> strays = next_strays;
+    next = later;
+    next_strays.load(entries, next);
+    fetch(later, index + 2 * C.warps);
+    const auto finish = [&](bool strays_elsewhere) {
 #pragma unroll
-    for (int list = 0; list < lane_items / C.steps; ++list) {
-      const float sum = multiply(weights, input, record, list);
-      const int feature = share.first_feature + index * features + 4 * list + tile::lane_index() / 8;
-      if (tile::lane_index() % 9 == 0 && feature < share.end_feature) {
-        ptx::store_global(partial_sum(arguments, share.part, share.first_row, feature), sum);
+      for (int list = 0; list < lane_items / C.steps; ++list) {
+        const float sum = multiply(entries, input, record, strays, strays_elsewhere, list);
+        if (tile::lane_index() % 9 == 0 && feature + 4 * list < share.end_feature)
+          ptx::store_global(to + 4 * list, sum);
       }
+    };
+    // Each case gets code of its own.
+    if (Strays<C>::are_elsewhere(entries, record)) {
+      finish(true);
+    } else {
+      finish(false);
     }
-    fetch(index + C.warps);
   }
 }
 

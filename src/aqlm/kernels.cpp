@@ -17,26 +17,24 @@ std::string print(Placement placement) {
 
 std::string print_config(const runtime::Kernel& kernel) {
   const auto config = kernel.config<Config>();
-  const std::string scheme = Initializer("Scheme")
-                                 .field("codebooks", config.scheme.codebooks)
-                                 .field("code_bits", config.scheme.code_bits)
-                                 .field("in_group", config.scheme.in_group)
-                                 .field("out_group", config.scheme.out_group)
-                                 .text();
   return Initializer("Config")
       .field("element", config.element)
-      .field("scheme", scheme)
+      .field("scheme", print_scheme(config.scheme))
       .field("width", config.width)
       .field("placement", print(config.placement))
       .field("parts", config.parts)
       .field("warps", config.warps)
       .field("batch_rows", config.batch_rows)
+      .field("barrier_bytes", config.barrier_bytes)
       .field("spans", config.spans)
       .field("stages", config.stages)
       .field("tables", config.tables)
       .field("joins", config.joins)
       .field("team_warps", config.team_warps)
       .field("ring_lines", config.ring_lines)
+      .field("round_tiles", config.round_tiles)
+      .field("lookups_ahead", config.lookups_ahead)
+      .field("row_tiles", config.row_tiles)
       .field("steps", config.steps)
       .field("overlap", config.overlap)
       .text();
@@ -49,18 +47,29 @@ constexpr runtime::KernelSource source(std::string_view name, std::string_view h
 
 }  // namespace
 
+std::string print_scheme(const Scheme& scheme) {
+  return Initializer("Scheme")
+      .field("codebooks", scheme.codebooks)
+      .field("code_bits", scheme.code_bits)
+      .field("in_group", scheme.in_group)
+      .field("out_group", scheme.out_group)
+      .text();
+}
+
 const runtime::KernelSource table_kernel = source("aqlm_table", "kernels/aqlm/linear_table.cuh", "linear_table", true);
 const runtime::KernelSource sorted_kernel =
     source("aqlm_sorted", "kernels/aqlm/linear_sorted.cuh", "linear_sorted", true);
 const runtime::KernelSource mma_kernel = source("aqlm_mma", "kernels/aqlm/linear_mma.cuh", "linear_mma", true);
 const runtime::KernelSource wgmma_kernel =
     source("aqlm_wgmma", "kernels/aqlm/linear_wgmma.cuh", "linear_wgmma", true, "WgmmaArguments");
+const runtime::KernelSource gather_kernel =
+    source("aqlm_gather", "kernels/aqlm/linear_gather.cuh", "linear_gather", true);
 const runtime::KernelSource general_kernel = source("aqlm_general", "kernels/aqlm/general.cuh", "linear_general");
 const runtime::KernelSource finish_kernel = source("aqlm_finish", "kernels/aqlm/finish.cuh", "finish", true);
 const runtime::KernelSource dequantize_kernel =
     source("aqlm_dequantize", "kernels/aqlm/general.cuh", "dequantize", true);
 
-Work work_of(const runtime::Kernel& kernel, const Layer& layer, int rows) {
+Work work_of(const runtime::Kernel& kernel, const Layer& layer, int rows, int splits) {
   const auto config = kernel.config<Config>();
   const int batches = ceil_div(rows, config.batch_rows);
   if (kernel.source == &table_kernel) {
@@ -71,38 +80,16 @@ Work work_of(const runtime::Kernel& kernel, const Layer& layer, int rows) {
     const int strips = ceil_div(layer.groups(), sorted::strip_groups(config));
     const int features = sorted::record_features(config.steps);
     return {strips * config.parts, batches, features, 64 * features,
-            config.entry_bytes() + sorted::input_bytes(config)};
+            config.common_bytes() + sorted::input_bytes(config)};
   }
   if (kernel.source == &mma_kernel) {
     const int strips = ceil_div(layer.in_features, config.team_warps * mma::slice_columns(config));
     return {strips * config.parts, batches, mma::tile_features, 8 * mma::teams(config) * mma::tile_features,
-            config.entry_bytes() + config.ring_lines * mma::ring_pitch(config)};
+            config.common_bytes() + config.ring_lines * mma::ring_pitch(config)};
   }
+  if (kernel.source == &gather_kernel) return {splits, batches, 8, 0, config.stages * gather::stage_bytes(config)};
   if (kernel.source == &finish_kernel) return {1, batches, kernel.threads * config.width, 0, 0};
   return {1, batches, 1, config.warps, config.entry_bytes()};
-}
-
-DenseSteps::DenseSteps(const LinearProblem& problem, void* workspace) {
-  constexpr int cache_line_elements = 64;
-  const Layer& layer = problem.layer;
-  const std::int64_t pitch = round_up(layer.in_features, cache_line_elements);
-  const auto view = [](const Matrix& matrix) {
-    return mm::Matrix{matrix.data, matrix.row_stride, matrix.column_stride};
-  };
-  dequantize = {.device = problem.device, .element = problem.element, .layer = layer, .out = {workspace, pitch, 1}};
-  product = {.device = problem.device,
-             .element = problem.element,
-             .out_type = problem.element,
-             .bias_type = problem.element,
-             .rows = problem.rows,
-             .columns = layer.out_features,
-             .depth = layer.in_features,
-             .a = view(problem.input),
-             .weight = view(dequantize.out),
-             .out = view(problem.out),
-             .bias = {problem.bias.data, problem.bias.stride},
-             .has_bias = problem.has_bias};
-  matrix_bytes = round_up(static_cast<std::size_t>(2 * pitch * layer.out_features), runtime::workspace_alignment);
 }
 
 }  // namespace warpfit::aqlm

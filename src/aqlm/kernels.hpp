@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "aqlm/problem.hpp"
-#include "gemm/problem.hpp"
 #include "kernels/aqlm/linear.hpp"
 
 namespace warpfit::aqlm {
@@ -15,9 +15,12 @@ extern const runtime::KernelSource table_kernel;
 extern const runtime::KernelSource sorted_kernel;
 extern const runtime::KernelSource mma_kernel;
 extern const runtime::KernelSource wgmma_kernel;
+extern const runtime::KernelSource gather_kernel;
 extern const runtime::KernelSource general_kernel;
 extern const runtime::KernelSource finish_kernel;
 extern const runtime::KernelSource dequantize_kernel;
+
+std::string print_scheme(const Scheme& scheme);
 
 /// What a kernel asks of the grid and of each block.
 struct Work {
@@ -37,12 +40,12 @@ struct Work {
   }
 };
 
-/// Of any kernel but `wgmma_kernel`, which has a schedule of its own.
-Work work_of(const runtime::Kernel& kernel, const Layer& layer, int rows);
+/// Of any kernel but `wgmma_kernel`, which has a schedule of its own. `splits` is the launch's.
+Work work_of(const runtime::Kernel& kernel, const Layer& layer, int rows, int splits = 1);
 
 struct WgmmaTiles {
   runtime::Launch launch;
-  bool beats_dense;  // The DenseSteps below.
+  bool beats_dense;  // `plan_dense`.
 };
 
 /// The tiles that should end soonest. Empty if none fit.
@@ -52,13 +55,20 @@ std::optional<WgmmaTiles> tile_wgmma(const Config& base, const LinearProblem& pr
 std::size_t handover_bytes(const runtime::Launch& launch);
 void launch_wgmma(const Arguments& arguments, const runtime::Launch& launch, runtime::Stream& stream);
 
-/// Many rows repay writing the dense matrix, which goes to the start of the workspace, ahead of the GEMM's own.
-struct DenseSteps {
-  DenseSteps(const LinearProblem& problem, void* workspace);
+/// Gives aqlm_gather the tiles and the strips that end soonest. Empty if none fit.
+std::optional<runtime::Launch> tile_gather(Config config, const LinearProblem& problem,
+                                           const runtime::DeviceInfo& device, const runtime::Pin& pin);
 
-  DequantizeProblem dequantize;
-  mm::Problem product;
-  std::size_t matrix_bytes;
-};
+/// Many rows repay writing the dense matrix.
+runtime::Plan plan_dense(const LinearProblem& problem, const runtime::DeviceInfo& device, const runtime::Pin& pin);
+void launch_dense(const LinearProblem& problem, const runtime::Plan& plan, runtime::Stream& stream, void* workspace);
+
+/// Sets the arguments' division, and launches.
+void launch_one(Arguments& arguments, const runtime::Launch& launch, runtime::Stream& stream);
+
+/// Whether each chunk of the weights is a chunk of one entry, whose code is found without strides within a row.
+inline bool has_plain_codes(const Layer& layer) {
+  return layer.scheme.codebooks == 1 && layer.scheme.out_group == 1 && layer.codes.group_stride == 1;
+}
 
 }  // namespace warpfit::aqlm

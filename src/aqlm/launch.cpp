@@ -3,7 +3,6 @@
 #include "aqlm/problem.hpp"
 
 namespace warpfit::aqlm {
-namespace {
 
 void launch_one(Arguments& arguments, const runtime::Launch& launch, runtime::Stream& stream) {
   arguments.partials = arguments.division.parts;  // One kernel's parts are the partial sums of the next.
@@ -12,12 +11,10 @@ void launch_one(Arguments& arguments, const runtime::Launch& launch, runtime::St
     launch_wgmma(arguments, launch, stream);
     return;
   }
-  const Work work = work_of(launch.kernel, arguments.layer, arguments.rows);
+  const Work work = work_of(launch.kernel, arguments.layer, arguments.rows, launch.splits);
   arguments.division = work.division(arguments.layer.out_features, launch.blocks);
   stream.launch(launch, &arguments);
 }
-
-}  // namespace
 
 void launch(const DequantizeProblem& problem, const runtime::Plan& plan, runtime::Stream& stream, void* /*workspace*/) {
   Arguments arguments{.layer = problem.layer, .rows = 1, .out = problem.out};
@@ -26,9 +23,7 @@ void launch(const DequantizeProblem& problem, const runtime::Plan& plan, runtime
 
 void launch(const LinearProblem& problem, const runtime::Plan& plan, runtime::Stream& stream, void* workspace) {
   if (plan.launches.begin()->kernel.source == &dequantize_kernel) {
-    const DenseSteps steps(problem, workspace);
-    launch(steps.dequantize, plan, stream, nullptr);
-    mm::launch(steps.product, plan, stream, static_cast<std::byte*>(workspace) + steps.matrix_bytes);
+    launch_dense(problem, plan, stream, workspace);
     return;
   }
   Arguments arguments{.layer = problem.layer,

@@ -74,6 +74,10 @@ bool has_small_codebooks(const Scheme& scheme) {
   return scheme.code_bytes() == 1 && line_chunks % scheme.codebooks == 0;
 }
 
+int barrier_bytes(const DeviceInfo& device) {
+  return device.features.has(Feature::tensor_copy) ? line_chunks * tile::chunk_bytes : 0;
+}
+
 Config config_of(Element element, const Scheme& scheme, int width, int batch_rows) {
   return {.element = element,
           .scheme = scheme,
@@ -123,7 +127,7 @@ class Planner {
       if (&source == &mma_kernel) config.ring_lines = ring_lines(config);
       return fit(source, config, blocks_per_sm);
     };
-    const std::optional<int> pinned_parts = pin_.setting("parts");
+    const std::optional<int> pinned_parts = max_parts > 1 ? pin_.setting("parts", {0}) : pin_.setting("parts");
     const std::int64_t fewest = ceil_div<std::int64_t>(codebook_bytes(config.scheme), device_.shared_bytes_per_block);
     if (config.width > 1 && fewest <= max_parts && pinned_parts != 0) {
       if (has_small_codebooks(config.scheme) && !pinned_parts) {
@@ -141,15 +145,16 @@ class Planner {
  private:
   /// As many as there is room for, from two tiles up to what makes barriers rare. More would take L1's room.
   [[nodiscard]] int ring_lines(const Config& config) const {
-    const int room = std::max(device_.shared_bytes_per_block - config.entry_bytes(), 0) / mma::ring_pitch(config);
+    const int room = std::max(device_.shared_bytes_per_block - config.common_bytes(), 0) / mma::ring_pitch(config);
     return std::clamp(static_cast<int>(std::bit_floor(static_cast<unsigned>(room))), 2 * mma::tile_lines(config),
                       (config.batch_rows == 16 ? 4 : 2) * config.warps);
   }
 
-  /// Whether an SM looks up enough entries to make up for loading its part.
+  /// Whether an SM looks up enough entries to make up for loading its part, and for adding up the parts' sums.
   [[nodiscard]] bool repays_filling(int parts) const {
     const std::int64_t groups = std::int64_t{layer_.code_rows()} * layer_.groups();
-    return groups / device_.sm_count >= layer_.scheme.entries() / parts / 2;
+    const int sixteenths = parts == 1 ? 8 : 10 + std::min(rows_, 16);
+    return groups / device_.sm_count >= layer_.scheme.entries() / parts * sixteenths / 16;
   }
 
   const Layer& layer_;
@@ -233,12 +238,41 @@ Choice choose_sorted(const LinearProblem& problem, const DeviceInfo& device, con
   config.placement = Placement::shared;
   config.parts = problem.sorted_codes.parts;
   config.steps = problem.sorted_codes.steps;
-  // Warps wait for their records and their strays, so there are as many as have registers. Short lists take more.
-  config.warps = config.steps == sorted::lane_items ? 32 : block_warps;
-  const int room = device.shared_bytes_per_block - config.entry_bytes() - sorted::input_bytes(config);
+  config.warps = clamp(pin.setting("warps", {12, 16, 24}).value_or(block_warps), 1, 32);
+  config.barrier_bytes = barrier_bytes(device);
+  const int room = device.shared_bytes_per_block - config.common_bytes() - sorted::input_bytes(config);
   config.overlap = clamp(room / tile::chunk_bytes, 0, config.part_entries() / 4);  // More would remove few strays.
   return {Planner(layer, problem.rows, device, pin).fit(sorted_kernel, config),
           "has its codes in {} parts, which are too large for this GPU's shared memory", config.parts};
+}
+
+/// Gives a team of warps to each of this many strips of the columns.
+void cut_strips(Config& config, const Layer& layer, int strips) {
+  const int slices = ceil_div(layer.in_features, mma::slice_columns(config));
+  config.team_warps = clamp(ceil_div(slices, strips), 2, config.warps);  // There are too few barriers for teams of one.
+}
+
+/// The fewest strips leave warps idle where a team does not divide the block, and each one more costs partial sums.
+int best_strips(Config config, const LinearProblem& problem, int sms) {
+  constexpr double sums_cost = 1e-4;  // Of a partial sum, in the time that a whole block takes for a feature.
+  const int slices = ceil_div(problem.layer.in_features, mma::slice_columns(config));
+  const int fewest = ceil_div(slices, config.warps);
+  int best = fewest;
+  double least = 0;
+  for (int strips = fewest; strips <= std::min(2 * fewest, slices); ++strips) {
+    cut_strips(config, problem.layer, strips);
+    const int parts = config.parts * ceil_div(slices, config.team_warps);
+    const int teams = mma::teams(config);
+    // Many warps wait for shared memory, so each is faster for those that are idle. Few wait only for themselves.
+    const double load =
+        config.warps < block_warps ? 1.0 : std::max(1.0 * teams * config.team_warps / config.warps, 0.75);
+    const double ranges = parts <= sms ? sms / parts : 1.0 * sms / parts;  // NOLINT(*-integer-division)
+    const double cost = load / (teams * ranges) + sums_cost * parts * std::min(problem.rows, config.batch_rows);
+    if (strips > fewest && cost >= least) continue;
+    best = strips;
+    least = cost;
+  }
+  return best;
 }
 
 Choice choose_mma(const LinearProblem& problem, const DeviceInfo& device, const Pin& pin) {
@@ -257,17 +291,50 @@ Choice choose_mma(const LinearProblem& problem, const DeviceInfo& device, const 
   }
   if (!codes_in_units(layer, mma::load_bytes(scheme))) return refuse(needs_units, mma::load_bytes(scheme));
 
-  // A lane takes two spans where its registers hold their input and their codes. The fewest rows need both.
+  // L2 delivers two chunks for the price of one.
+  const int max_parts = most_parts / std::min(scheme.in_group / chunk_elements, 2);
   const bool short_codes = mma::span_bytes(scheme) <= tile::chunk_bytes;
   const auto rows = static_cast<unsigned>(clamp(problem.rows, short_codes ? 2 : 4, 16));
   Config config = config_of(problem.element, scheme, chunk_elements, static_cast<int>(std::bit_ceil(rows)));
-  config.spans = short_codes && config.batch_rows < 16 ? 2 : 1;
-  const int slices = ceil_div(layer.in_features, mma::slice_columns(config));
-  const int strips = ceil_div(slices, config.warps);
-  config.team_warps = std::max(ceil_div(slices, strips), 2);  // There are too few barriers for a team of each warp.
-  // L2 delivers two chunks for the price of one.
-  const int max_parts = most_parts / std::min(config.entry_chunks(), 2);
-  return {Planner(layer, problem.rows, device, pin).place(mma_kernel, config, max_parts, 1), {}};
+  config.barrier_bytes = barrier_bytes(device);
+  const Planner planner(layer, problem.rows, device, pin);
+  config.spans = 1;
+  config.team_warps = config.warps;
+  const auto placed = planner.place(mma_kernel, config, max_parts, 1).kernel.config<Config>();
+  config.parts = placed.parts;
+  const bool is_split = config.parts > 1;
+
+  // A lane takes two spans where its registers hold their input and their codes. The fewest rows need both. For 16
+  // rows that takes half the warps, which leaves fewer sums to add up in what room a part of a codebook leaves.
+  // With such parts, that kernel is also the faster for 8 rows.
+  if (is_split && short_codes && config.batch_rows == 8) config.batch_rows = 16;
+  if (short_codes && config.batch_rows == 16 && pin.setting("warps", {8, 16}).value_or(is_split ? 8 : 16) == 8) {
+    config.warps = 8;
+  }
+  config.spans = short_codes && (config.batch_rows < 16 || config.warps == 8) ? 2 : 1;
+  const bool has_registers =
+      config.warps == 8 || (short_codes && config.batch_rows <= 4 && placed.placement != Placement::global);
+  config.round_tiles = is_split && has_registers ? 2 : 1;
+  config.lookups_ahead = has_registers ? 4 : 0;
+  const int fewest = ceil_div(layer.in_features, config.warps * mma::slice_columns(config));
+  const int sms = max(pin.setting("sms").value_or(device.sm_count), 1);
+  const std::optional<int> strips = pin.setting("strips", {fewest, fewest + 1, 2 * fewest});
+  cut_strips(config, layer, strips ? max(*strips, 1) : is_split ? best_strips(config, problem, sms) : fewest);
+  return {planner.place(mma_kernel, config, max_parts, 1), {}};
+}
+
+Choice choose_gather(const LinearProblem& problem, const DeviceInfo& device, const Pin& pin) {
+  const Layer& layer = problem.layer;
+  if (!device.features.has(Feature::async_copy)) return refuse("needs cp.async");
+  if (!has_tensor_cores(problem, device)) return refuse(needs_tensor_cores);
+  if (!has_plain_codes(layer)) return refuse("needs one codebook, an out group of 1 and contiguous rows of codes");
+  if (!in_chunks(layer, problem.input)) return refuse(needs_chunks);
+  const auto launch = tile_gather(config_of(problem.element, layer.scheme, chunk_elements, 0), problem, device, pin);
+  if (!launch) return refuse("has no tile that fits this GPU and the settings");
+  // Each batch of rows gathers the weights anew. Only two of the tallest, nearly full, cost less than writing them.
+  const int batch_rows = launch->kernel.config<Config>().batch_rows;
+  const bool fills_two = batch_rows == 256 && problem.rows > 448 && problem.rows <= 512;
+  return {.launch = launch, .loses_to_dense = problem.rows > batch_rows && !fills_two && layer.in_features > 0};
 }
 
 Choice choose_wgmma(const LinearProblem& problem, const DeviceInfo& device, const Pin& pin) {
@@ -308,9 +375,10 @@ struct Candidate {
   int most_offered_rows;  // Beyond these it wins on no GPU.
 };
 
-constexpr std::array<Candidate, 5> candidates{{{&sorted_kernel, choose_sorted, 4},
+constexpr std::array<Candidate, 6> candidates{{{&sorted_kernel, choose_sorted, 4},
                                                {&table_kernel, choose_table, 16},
                                                {&wgmma_kernel, choose_wgmma, max_extent},
+                                               {&gather_kernel, choose_gather, 1024},
                                                {&mma_kernel, choose_mma, 256},
                                                {&general_kernel, choose_general, 32}}};
 
@@ -337,7 +405,8 @@ void add_direct(Plan& plan, const Launch& launch, const LinearProblem& problem, 
     plan.workspace_bytes = source == &wgmma_kernel ? handover_bytes(launch) : join_bytes(launch, problem);
     return;
   }
-  const int parts = source == &wgmma_kernel ? launch.splits : work_of(launch.kernel, layer, problem.rows).parts;
+  const int parts =
+      source == &wgmma_kernel ? launch.splits : work_of(launch.kernel, layer, problem.rows, launch.splits).parts;
   if (parts == 1 && source != &table_kernel) return;
   const bool is_wide = problem.rows > 4 && stores_in_runs(problem, 4);
   // One kernel serves every scheme.
@@ -353,6 +422,10 @@ void add_direct(Plan& plan, const Launch& launch, const LinearProblem& problem, 
 bool is_meant_for(const runtime::KernelSource& source, const LinearProblem& problem, const DeviceInfo& device) {
   const Scheme& scheme = problem.layer.scheme;
   if (&source == &sorted_kernel) return problem.sorted_codes.parts != 0 && problem.rows == 1;
+  if (&source == &gather_kernel) {
+    // Where a block cannot hold the codebook, a second pass of aqlm_mma costs more than reading each entry from L2.
+    return problem.rows > 16 && scheme.code_bytes() == 2 && codebook_bytes(scheme) > device.shared_bytes_per_block;
+  }
   const double chunks = sm_codes(problem.layer, device.sm_count) * scheme.in_group / chunk_elements;
   if (&source == &table_kernel) {
     // A word serves two rows, and costs a quarter of a chunk. Pairs start slowly, and two tables leave many strips.
@@ -366,20 +439,10 @@ bool is_meant_for(const runtime::KernelSource& source, const LinearProblem& prob
 
 /// A kernel that never writes the weights looks them up anew for each batch of rows.
 int most_direct_rows(const Kernel& kernel, const Layer& layer) {
-  if (layer.in_features == 0 || kernel.source == &wgmma_kernel) return max_extent;
+  if (layer.in_features == 0 || kernel.source == &wgmma_kernel || kernel.source == &gather_kernel) return max_extent;
   if (kernel.source != &mma_kernel) return 16;
   const auto config = kernel.config<Config>();
   return config.placement == Placement::global ? 16 : config.scheme.codebooks * config.parts > 2 ? 32 : 80;
-}
-
-Plan plan_dense(const LinearProblem& problem, const DeviceInfo& device, const Pin& pin) {
-  const DenseSteps steps(problem, nullptr);
-  Plan both = plan(steps.dequantize, device, pin);
-  const Plan product = mm::plan(steps.product, device, pin.allows(dequantize_kernel.name) ? Pin() : pin);
-  for (const Launch& launch : product.launches) both.launches.push_back(launch);
-  both.passed_over = product.passed_over;
-  both.workspace_bytes = steps.matrix_bytes + product.workspace_bytes;
-  return both;
 }
 
 }  // namespace
@@ -400,7 +463,9 @@ Plan plan(const LinearProblem& problem, const DeviceInfo& device, const Pin& pin
     if (problem.rows <= candidate.most_offered_rows) pin.offer(candidate.source->name);
   }
   if (problem.rows > 4 && problem.layer.in_features > 0) pin.offer(dequantize_kernel.name);
-  if (!pin.name().empty() && pin.allows(dequantize_kernel.name)) return plan_dense(problem, device, pin);
+  if (!pin.name().empty() && pin.allows(dequantize_kernel.name) && problem.layer.in_features > 0) {
+    return plan_dense(problem, device, pin);
+  }
   // A pin that names none of these kernels is meant for another operation.
   const bool pinned = !pin.name().empty() && std::ranges::any_of(candidates, [&](const Candidate& candidate) {
     return pin.allows(candidate.source->name);

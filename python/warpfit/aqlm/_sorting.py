@@ -38,7 +38,7 @@ class Layout:
 
     def holding(self, shared_bytes: int, entries: int) -> "Layout":
         """For a kernel with this much shared memory, of which its copies of the input take the rest."""
-        return replace(self, overlap=shared_bytes // 16 - _LANES * self.strip_groups - entries // self.parts)
+        return replace(self, overlap=shared_bytes // 16 - _LANES * (self.strip_groups + 1) - entries // self.parts)
 
     def shape(self, codes: Tensor) -> tuple[int, int, int, int]:
         features, groups, _ = codes.shape
