@@ -43,12 +43,24 @@ def test_slices_of_the_queries_add_up(target, monkeypatch, key_heads, options):
 @pytest.mark.targets("emulated-t4", "gpu", "gpu-portable")
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_only_the_last_wave_is_sliced_even_if_it_starts_inside_a_head(target, monkeypatch, deterministic):
-    sms = torch.cuda.get_device_properties().multi_processor_count if target.kind == "gpu" else 40
+    sms = torch.cuda.get_device_properties(0).multi_processor_count if target.kind == "gpu" else 40
     tiles = next(count for count in (3, 5, 7) if sms % count != 0)
     q, k, v = Inputs(target).qkv(130, 128 * tiles - 100, sms // (2 * tiles) + 1, heads=2, key_heads=2)
     whole, sliced = (pin(monkeypatch, f"slices={count}", q, k, v) for count in (1, 2))
     assert whole < sliced < whole + k.nbytes
     check_gradients(q, k, v, deterministic=deterministic)
+
+
+@pytest.mark.targets("gpu", "gpu-portable")
+def test_under_a_mask_the_last_tiles_are_sliced_whichever_it_hides(target, monkeypatch):
+    batch = torch.cuda.get_device_properties(0).multi_processor_count * 3 // 5
+    q, k, v = Inputs(target, torch.bfloat16, 128, 128).qkv(170, 300, batch, heads=2)
+    lengths = torch.arange(batch, device=q.device) * 37 % k.shape[1] + 1
+    options = {"mask": torch.arange(k.shape[1], device=q.device) < lengths.view(-1, 1, 1, 1), "softcap": 30.0}
+    options["alibi_slopes"] = torch.tensor([0.02, 0.01], device=q.device)  # A kernel of the sweep.
+    whole, sliced = (pin(monkeypatch, f"slices={count}", q, k, v, **options) for count in (1, 2))
+    assert whole < sliced < whole + 2 * k.nbytes
+    check_gradients(q, k, v, **options)
 
 
 @pytest.mark.targets("emulated-h100", "gpu")

@@ -91,11 +91,17 @@ std::int64_t blocks_of(const BackwardProblem& problem, Side side, int rows) {
   return std::int64_t{shape.batch} * ceil_div(side == Side::queries ? shape.queries : shape.keys, rows);
 }
 
-// The waves that fill the GPU, where tiles take equally long and follow each other in the order of their keys.
+// Only the last keys of the last heads can have parts, so the tiles must be fit to run in that order: not sorted by
+// length.
 std::int64_t whole_tiles_of(const BackwardProblem& problem, const BackwardConfig& config, std::int64_t tiles,
                             const runtime::DeviceInfo& device) {
-  if (has_uneven_tiles(problem) || problem.shape.heads != problem.shape.key_heads) return 0;
-  return tiles * config.chunks / device.sm_count * device.sm_count / config.chunks;
+  const Reach& reach = problem.scoring.reach;
+  const bool banded = reach.left < max_length || reach.right < max_length;
+  if (banded || problem.packed || problem.shape.heads != problem.shape.key_heads) return 0;
+  const std::int64_t blocks = tiles * config.chunks;
+  if (!problem.has_mask) return blocks / device.sm_count * device.sm_count / config.chunks;
+  // A mask may hide any tiles, so nobody knows where the last wave starts.
+  return blocks > std::int64_t{most_sliced_waves} * device.sm_count ? (blocks - device.sm_count) / config.chunks : 0;
 }
 
 int column_shares(const Shape& shape) {

@@ -58,6 +58,9 @@ struct BackwardLayout {
 /// The blocks of `rows` tokens that each head has over the whole batch. For packed sequences, an upper bound.
 [[nodiscard]] std::int64_t blocks_of(const BackwardProblem& problem, Side side, int rows);
 
+/// Beyond these, slicing all tiles costs more than a last, partial wave.
+inline constexpr int most_sliced_waves = 3;
+
 /// Of `tiles`, those that stay whole when the others are sliced.
 [[nodiscard]] std::int64_t whole_tiles_of(const BackwardProblem& problem, const BackwardConfig& config,
                                           std::int64_t tiles, const runtime::DeviceInfo& device);

@@ -133,8 +133,8 @@ class Launcher {
     const int heads = shape_.heads / layout_.tile_heads;
     const TileGrid grid{problem_.stored_batch(), heads, heads / shape_.key_heads,
                         ceil_div(shape_.keys, config_.block_keys()), static_cast<int>(layout_.tiles)};
-    // Tiles of equal length need no sorting.
-    if (!has_uneven_tiles(problem_)) return make_schedule(grid, 1);
+    // Tiles of equal length need no sorting, and whole tiles ahead of slices allow none.
+    if (!has_uneven_tiles(problem_) || (layout_.slices > 1 && layout_.whole_tiles > 0)) return make_schedule(grid, 1);
     const runtime::DeviceInfo& device = stream_.device();
     const std::int64_t head_bytes = std::max<std::int64_t>(layout_.tile_heads * walked_bytes(problem_), 1);
     // k, v and their gradients pass through L2 as well.

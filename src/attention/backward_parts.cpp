@@ -49,7 +49,8 @@ class PartsChoice {
     const int most = dividing_group(device_.l2_bytes / 4 / std::max<std::int64_t>(walked_bytes(problem_), 1));
     int best = dividing_group(std::min<std::int64_t>(most, tiles_ / (std::int64_t{enough_waves} * device_.sm_count)));
     if (problem_.packed) return best;
-    double least = time(tiles_, best, best == 1 ? slices(runtime::Pin()) : 1);
+    const double margin = has_uneven_tiles(problem_) ? 1.08 : 1.0;  // Few long tiles end more raggedly than estimated.
+    double least = time(tiles_, best, best == 1 ? slices(runtime::Pin()) : 1) / margin;
     for (int heads = best + 1; heads <= most; ++heads) {
       if (group_ % heads != 0 || time(tiles_, heads, 1) >= least) continue;
       best = heads;
@@ -59,11 +60,10 @@ class PartsChoice {
   }
 
   [[nodiscard]] int slices(const runtime::Pin& pin) const {
-    constexpr int few_waves = 3;  // Beyond them, slicing all tiles costs more than a last, partial wave.
     constexpr double least_gain = 1.01;
     const std::int64_t whole = whole_tiles_of(problem_, config_, tiles_, device_);
     const std::int64_t rest = tiles_ - whole;
-    if (problem_.packed || rest == 0 || waves(rest) > few_waves) return 1;
+    if (problem_.packed || rest == 0 || waves(rest) > most_sliced_waves) return 1;
 
     const int most = std::max(ceil_div(problem_.shape.queries, config_.block_queries), 1);
     if (const auto pinned = pin.setting("slices", {1, 2, 3, 4, 8, 16})) return std::clamp(*pinned, 1, most);
@@ -86,8 +86,10 @@ class PartsChoice {
     const double longest = 1.0 * heads * round_up(walk, config_.block_queries) + tile_cost;
     const double usual = 1.0 * heads * usual_walk_ / slices + tile_cost;
     const double count = waves(tiles) * slices / heads;
+    // Uneven tiles end raggedly. They are sorted, unless they follow whole ones.
+    const double ragged = longest / (tiles == tiles_ ? 4 : 2);
     const double walking =
-        has_uneven_tiles(problem_) ? std::max(longest, count * usual + longest / 4) : std::ceil(count - 1e-9) * longest;
+        has_uneven_tiles(problem_) ? std::max(longest, count * usual + ragged) : std::ceil(count - 1e-9) * longest;
     const int parts = group_ / heads * slices;
     return walking + (parts > 1 ? count * wave_of_parts + parts * each_part : 0);
   }

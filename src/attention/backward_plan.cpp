@@ -164,7 +164,7 @@ std::optional<BackwardConfig> fit_portable(const BackwardProblem& problem, const
 Launch choose_main(const BackwardProblem& problem, const DeviceInfo& device, const Pin& pin, runtime::Plan& plan) {
   auto refusal = hopper_refusal(hopper_backward.name, problem, device, touches_in_chunks(problem),
                                 {problem.q, problem.k, problem.v, problem.grad_out});
-  // Where wgmma serves, mma.sync never comes close.
+  // Where wgmma serves, mma.sync is slower.
   pin.offer(refusal ? portable_backward.name : hopper_backward.name);
   if (!pin.allows(hopper_backward.name)) refusal = {hopper_backward.name, "WARPFIT_KERNEL names another"};
   if (!refusal) {

@@ -11,8 +11,7 @@ namespace warpfit::attn {
 template <int RowTiles, int Queries>
 class MaskBits {
  public:
-  /// `corner` is the element of the warp's first key and query. `mask` has keys for rows, and `extent` of it is left
-  /// from the corner on. Beyond that, the last elements are read again.
+  /// The mask from the warp's first key and query on. Beyond `keys` and `queries`, the last elements are read again.
   struct Part {
     const uint8_t* corner;
     int64_t key_stride;
