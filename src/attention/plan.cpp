@@ -87,7 +87,10 @@ ForwardConfig fit_hopper(ForwardConfig config, const DeviceInfo& device, int war
 /// waste more of short sequences, and spread over fewer SMs.
 ForwardConfig choose_hopper(const Problem& problem, const ForwardConfig& config, const DeviceInfo& device) {
   const ForwardConfig two = fit_hopper(config, device, 8);
-  const ForwardConfig three = fit_hopper(config, device, 12);
+  ForwardConfig three = fit_hopper(config, device, 12);
+  // A band cuts blocks of 96 keys out of step with the consumers' rows. That costs short sequences up to 14%, and long
+  // ones gain 3%.
+  if (three.block_keys == 96) three = fit_hopper(config, device, 12, 64);
   if (three.block_keys < 64 || config.value_size > 128) return two;
   const Workload of_two(problem, Family::hopper, two, device.sm_count);
   const Workload of_three(problem, Family::hopper, three, device.sm_count);

@@ -61,10 +61,14 @@ Workload::Workload(const Problem& problem, Family family, const ForwardConfig& c
   fewest_ = std::min({first, middle, last});
   most_ = std::max({first, middle, last});
   mean_ = (first + 2.0 * (key_blocks((blocks - 1) / 2) + middle) + last) / 6;
+  if (family == Family::hopper && config.int8_scores == 0) {
+    const int edges = (band.left < band.keys ? 1 : 0) + (band.right < band.keys ? 1 : 0);
+    skipped_ = 0.5 * edges * std::max(rows - config.block_keys, 0) / config.block_keys;
+  }
 }
 
 double Workload::tile_time(double blocks) const {
-  return (blocks * config_.block_keys + keys_to_start(config_)) * key_time_;
+  return ((blocks - skipped_) * config_.block_keys + keys_to_start(config_)) * key_time_;
 }
 
 // What tiles have beyond the shortest spreads evenly, since the longest come first. The rest goes in whole rounds.

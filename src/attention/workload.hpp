@@ -34,6 +34,7 @@ class Workload {
   int fewest_;
   int most_;
   double mean_;
+  double skipped_ = 0.0;  // By the average consumer, at the band's edges.
 };
 
 }  // namespace warpfit::attn
