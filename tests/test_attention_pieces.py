@@ -57,6 +57,11 @@ def test_pieces_count_by_their_keys_beside_a_huge_mask(target, check_in_pieces):
 
 def test_pieces_drop_the_weights_that_whole_tiles_drop(target, monkeypatch):
     q, k, v = Inputs(target).qkv(20, 300)
+    q[..., 0], k[:, :128, :, 0], v[:, :128] = (
+        8,
+        -30,
+        60000,
+    )  # A piece of no weight, which dropout's scale would overflow.
     seed = torch.tensor([3, 4], dtype=torch.int32, device=target.device)
     results = []
     for parts in (1, 2):
@@ -65,9 +70,9 @@ def test_pieces_drop_the_weights_that_whole_tiles_drop(target, monkeypatch):
     torch.testing.assert_close(*results, rtol=2e-3, atol=1e-3)
 
 
-@pytest.mark.targets("emulated-a6000", "gpu-portable")
+@pytest.mark.targets("emulated-t4", "gpu-portable")
 def test_pieces_join_into_rows_of_any_size(target, check_in_pieces):
-    check_in_pieces(3, *Inputs(target, head_size=61).qkv(20, 300, heads=2))
+    check_in_pieces(3, *Inputs(target, torch.bfloat16, head_size=61).qkv(20, 300, heads=2))
 
 
 @pytest.mark.targets("gpu", "gpu-portable")

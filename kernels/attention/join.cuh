@@ -43,16 +43,17 @@ WARPFIT_DEVICE void join_pieces(const JoinArguments& arguments) {
   }
 
   const RowResult result = joined.finish(load_sink<Config.element>(arguments.scoring, work.head));
+  const float factor = result.factor * arguments.scoring.dropout.scale;
   const Matrices& out = arguments.out;
   const int64_t place = out.offset(work.batch, work.head, query) + column * out.column_stride;
   if constexpr (Config.in_chunks) {
-    store_unit<Config.element>(out.data, place, joined.values, result.factor);
+    store_unit<Config.element>(out.data, place, joined.values, factor);
   } else {
 #pragma unroll
     for (int i = 0; i < join_columns; ++i) {
       const float value[1] = {joined.values[i]};
       if (column + i < arguments.shape.value_size) {
-        store_unit<Config.element>(out.data, place + i * out.column_stride, value, result.factor);
+        store_unit<Config.element>(out.data, place + i * out.column_stride, value, factor);
       }
     }
   }

@@ -210,7 +210,7 @@ class QueryRows {
   }
 
  private:
-  /// A sink waits for the join.
+  /// A sink waits for the join. So does dropout's scale, which could make a piece overflow that has little weight.
   WARPFIT_DEVICE FinishedRows<Config> finish_piece(const ForwardArguments& arguments, FinishedRows<Config> finished,
                                                    bool with_weights) const {
     const uint32_t in_blocks = first_query_ + (Config.has_lead() ? arguments.lead : 0);
@@ -221,8 +221,7 @@ class QueryRows {
     for (int row = 0; row < 2 * Config.row_tiles; ++row) {
       const RowWeights weights = row_weights(arguments, row);
       if constexpr (Config.staged()) finished.totals[row] = weights.sum;
-      const float kept = Config.scores.dropout ? arguments.scoring.dropout.scale : 1.0F;
-      finished.factors[row] = weights.sum == 0.0F ? 0.0F : kept * ptx::reciprocal(weights.sum);
+      finished.factors[row] = weights.sum == 0.0F ? 0.0F : ptx::reciprocal(weights.sum);
       if (with_weights && tile::lane_column() == 0) ptx::store_global(own + tile::row_offset(row), weights);
     }
     ptx::sync_warp();
