@@ -123,11 +123,12 @@ class HopperForward {
 
     FinishedRows<Config> finished;
     bool new_tile = false;
+    bool has_keys = true;      // Not in the last turn, which only ends the last tile.
     bool has_values = false;   // Whether there was a block before,
     bool has_weights = false;  // and whether the warpgroup saw it.
     while (true) {
-      const bool sees_block = tile::uniform(rows.warpgroup_sees_block());
-      keys_.wait();
+      const bool sees_block = tile::uniform(has_keys && rows.warpgroup_sees_block());
+      if (has_keys) keys_.wait();
       turns.take();
       Rescale<1> rescale;
       if (sees_block && has_weights) {
@@ -143,20 +144,21 @@ class HopperForward {
         turns.pass();
         finish_scores<0>(scores);
         if (has_values) skip_values();
-        rows.weigh(arguments, scores, rows.blocks());
+        rows.weigh(arguments, scores, rows.blocks());  // These are the rows' first keys: nothing needs rescaling.
         tile::narrow<Config.element>(weights, scores);
       } else if (has_weights) {
         start_output(output, weights);
         turns.pass();
-        keys_.release();
+        if (has_keys) keys_.release();
         finish_output(output);
       } else {
         turns.pass();
-        keys_.release();
+        if (has_keys) keys_.release();
         if (has_values) skip_values();
       }
       if (new_tile) {
         store(all, finished, output, warp);
+        if (!has_keys) break;
         output.clear();
       } else {
         rescale.apply(output);
@@ -171,18 +173,10 @@ class HopperForward {
         queries_.release();
         finished = rows.finish(arguments, true);
         const SequenceTile work = receive_tile(arguments);
-        if (!work.exists) break;
-        rows = Rows(arguments, work, warp);
+        has_keys = work.exists;
+        if (has_keys) rows = Rows(arguments, work, warp);
       }
     }
-
-    if (has_weights) {
-      start_output(output, weights);
-      finish_output(output);
-    } else {
-      skip_values();  // The block must outlive the copy.
-    }
-    store(all, finished, output, warp);
     if constexpr (Config.stored_columns != 0) ptx::wait_bulk_reads();
   }
 
