@@ -71,21 +71,23 @@ std::size_t flag_bytes(const Config& config, std::int64_t blocks) {
 /// For 16 columns of a tile. Shared memory serves 128 bytes a clock to the lookups, the products and TMA alike.
 double column_cost(const Config& config, int features) {
   const int groups = ceil_div(features, wgmma::group_features);
-  const double code_bytes = features * wgmma::span_bytes(config.scheme) / 4.0;
-  const double entry_bytes = features * config.scheme.codebooks * 2.0 * tile::chunk_bytes;
+  const double charged = features + (groups * wgmma::group_features - features) / 3.0;  // Idle warps are not free.
+  const double code_bytes = charged * wgmma::span_bytes(config.scheme) / 4;
+  const double entry_bytes = charged * config.scheme.codebooks * 2.0 * tile::chunk_bytes;
   const double shared = (entry_bytes + 2 * code_bytes + (groups + 1) * config.batch_rows * 32.0) / 128;
   const double tensor = groups * config.batch_rows / 2.0;
   const double latency = 42 + config.batch_rows / 2.0;  // Of a warpgroup that has the SM to itself.
-  return std::max(std::max(shared, tensor) + std::min(shared, tensor) / 4 + 8.0 / groups, latency);
+  return std::max(std::max(shared, tensor) + std::min(shared, tensor) / 5 + 8.0 / groups, latency);
 }
 
 double cost_of(const Config& config, const wgmma::Schedule& schedule, const LinearProblem& problem, int blocks,
                const DeviceInfo& device) {
-  constexpr double finish_cost = 2400;
-  constexpr double partial_sums_a_clock = 350;
-  constexpr double meeting_cost = 3000;
+  constexpr double finish_cost = 1000;
+  constexpr double finish_round_cost = 800;  // It loads five parts at a time.
+  constexpr double partial_sums_a_clock = 450;
+  constexpr double meeting_cost = 7000;
   const double step = column_cost(config, schedule.tile_features) * config.spans * wgmma::span_columns / 16;
-  const double store = schedule.tile_features * std::min(config.batch_rows, problem.rows) / 12.0;
+  const double store = schedule.tile_features * std::min(config.batch_rows, problem.rows) / 6.0;
   double cost = ceil_div(schedule.pieces, blocks) * (schedule.part_steps * step + store);
   if (config.joins != 0) {
     // Blocks with shares no longer read the same input at the same time, so L2 must keep all that their tiles cover.
@@ -95,7 +97,8 @@ double cost_of(const Config& config, const wgmma::Schedule& schedule, const Line
     cost += schedule.share_steps * step * out_of_step + meeting_cost + 3 * store;
   }
   if (schedule.parts.value > 1) {
-    cost += finish_cost + schedule.parts.value / partial_sums_a_clock * problem.rows * problem.layer.out_features;
+    cost += finish_cost + finish_round_cost * ceil_div(schedule.parts.value, 5);
+    cost += schedule.parts.value / partial_sums_a_clock * problem.rows * problem.layer.out_features;
   }
   return cost;
 }
@@ -104,7 +107,7 @@ double cost_of(const Config& config, const wgmma::Schedule& schedule, const Line
 double dense_cost(const LinearProblem& problem, const DeviceInfo& device) {
   const Layer& layer = problem.layer;
   const double tile_steps = layer.in_features / 16.0 * layer.out_features / 128 / device.sm_count;
-  return 10000 + tile_steps * (1.33 * std::max(problem.rows, 160) + 165 * std::max(layer.scheme.codebooks, 2));
+  return 10000 + tile_steps * (1.31 * std::max(problem.rows, 160) + 340 + 100 * layer.scheme.codebooks);
 }
 
 std::optional<Config> configure(Config config, const Tiling& tiling, const DeviceInfo& device) {
