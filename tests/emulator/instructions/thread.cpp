@@ -14,7 +14,7 @@ void reach_barrier(const char* instruction, int name, int threads, bool wait) {
   Block& block = Block::current();
   Warp& warp = block.warp();
   block.meet(warp.team, instruction, [&] {
-    NamedBarrier& barrier = block.named_barriers[name];
+    NamedBarrier& barrier = block.named_barriers[name == 0 ? 0 : name + 16 * block.member()];
     const uint32_t bit = 1U << block.warp_index();
     if (barrier.arrivals != 0 && barrier.threads != threads) {
       fail(instruction, " gives barrier ", name, " ", threads, " threads, and another warp gave it ", barrier.threads);
@@ -36,7 +36,6 @@ void refuse_in_cluster(const char* instruction) {
 }
 
 void reach_named_barrier(const char* instruction, int name, int threads, bool wait) {
-  refuse_in_cluster(instruction);
   if (name < 1 || name > 15) fail(instruction, " names barrier ", name, "; it must be 1 to 15");
   if (threads <= 0 || threads % warp_size != 0) fail(instruction, " counts ", threads, " threads, not whole warps");
   reach_barrier(instruction, name, threads, wait);

@@ -110,7 +110,7 @@ class Block {
   SharedMemory shared;
   std::vector<Warp> warps;
   std::vector<Warpgroup> warpgroups;
-  std::array<NamedBarrier, 16> named_barriers;
+  std::array<NamedBarrier, 16 * max_warps / 4> named_barriers;  // 16 for each block of a cluster; all share the first.
   std::deque<PhaseBarrier> phase_barriers;
   int spare_registers = 0;  // For each thread of one warpgroup.
 
