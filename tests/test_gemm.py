@@ -78,10 +78,31 @@ def test_blocks_keep_pace_without_depending_on_it(monkeypatch, target):
 
 
 @pytest.mark.targets("emulated-h100", "gpu")
-@pytest.mark.parametrize(("dtype", "columns"), [(torch.float16, 160), (FP8, 256)], ids=["fp16", "fp8"])
-def test_tiles_of_other_widths(monkeypatch, target, dtype, columns):
-    pin(monkeypatch, target, f"block_columns={columns},cluster_blocks=2,sms=2,splits=1")
+@pytest.mark.parametrize(
+    ("dtype", "tile"),
+    [
+        (torch.float16, "block_columns=160"),
+        (FP8, "block_columns=256,cluster_blocks=2"),
+        (torch.float16, "block_rows=192"),
+    ],
+    ids=["160", "fp8", "192-rows"],
+)
+def test_tiles_of_other_sizes(monkeypatch, target, dtype, tile):
+    pin(monkeypatch, target, f"{tile},sms=2,splits=1")
     check_gemm(operand(target, dtype, 140, 272), operand(target, dtype, 328, 272))
+
+
+@pytest.mark.sanitize
+@pytest.mark.targets("emulated-h100", "gpu")
+@pytest.mark.parametrize(("across", "transposed"), [(2, False), (1, False), (2, True)])
+def test_the_largest_tile(monkeypatch, target, across, transposed):
+    """Edges leave a block without rows, columns, or a slice to load. The last sum is long enough to share."""
+    pin(monkeypatch, target, f"block_rows=256,blocks_across={across},sms=4,splits=1")
+    for m, n, k in [(600, 408, 72), (136, 88, 64), (8, 200, 1400)]:
+        a, weight = operand(target, torch.float16, m, k), operand(target, torch.float16, n, k)
+        if transposed:
+            a, weight = a.T.contiguous().T, weight.T.contiguous().T
+        check_gemm(a, weight, bias=operand(target, torch.float16, n))
 
 
 @pytest.mark.sanitize

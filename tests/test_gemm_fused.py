@@ -22,7 +22,7 @@ def _seed():
 @pytest.fixture
 def one_tiling(monkeypatch, target):
     """So that a test of many shapes compiles few kernels."""
-    pin(monkeypatch, target, "block_rows=128,block_columns=64,cluster_blocks=2,splits=1", "block_rows=32,splits=1")
+    pin(monkeypatch, target, "block_rows=128,block_columns=128,cluster_blocks=2,splits=1", "block_rows=32,splits=1")
 
 
 class Call:
@@ -91,6 +91,42 @@ def test_any_number_of_ranks_and_rows(target, operation, world):
 @pytest.mark.targets("gpu", "gpu-as-a6000", "gpu-as-t4")
 def test_every_type(target, operation, dtype):
     operation(target, 3, 50, 72, 100, dtype, terms=True).check(make_ranks(target, 3, 150, 256))
+
+
+@BOTH
+@pytest.mark.targets("emulated-h100", "gpu")
+def test_the_largest_tile(monkeypatch, target, operation):
+    """Couriers carry a reduce-scatter's tiles, some of which span two owners or end early."""
+    pin(monkeypatch, target, "block_rows=256,blocks_across=2,sms=2,splits=1")
+    ranks = make_ranks(target, 2, 600, 1024)
+    for rows, columns, depth in [(300, 403, 40), (5, 8, 8)]:
+        operation(target, 2, rows, columns, depth).check(ranks)
+
+
+@pytest.mark.targets("emulated-h100", "gpu")
+@pytest.mark.usefixtures("one_tiling")
+@pytest.mark.parametrize(("rows", "pitch", "packs"), [(128, 64, False), (136, 64, True), (128, 128, True)])
+def test_whole_tiles_of_own_rows_are_not_copied(target, rows, pitch, packs):
+    ranks = make_ranks(target, 3, 3 * rows, 128)
+    shards = [operand(target, torch.float16, rows, pitch)[:, :64] for _ in range(3)]
+    weight = operand(target, torch.float16, 72, 64)
+
+    def call(peers):
+        return _fused.all_gather_gemm(shards[peers.rank], weight, peers)[0]
+
+    plan = warpfit.explain(lambda _: call(ranks.peers[0]), weight)
+    assert any(kernel.name == "gemm_pack" for kernel in plan.kernels) == packs
+    ranks.prepare(call)
+    for out in ranks.run(call):
+        assert_product(out, torch.cat(shards), weight)
+
+
+@BOTH
+@pytest.mark.targets("emulated-h100", "gpu")
+def test_bands_of_rows_may_span_shards(monkeypatch, target, operation):
+    """Each shard has two rows of tiles. The own one is a band, and the other bands have three."""
+    pin(monkeypatch, target, "block_rows=128,block_columns=128,cluster_blocks=2,splits=1")
+    operation(target, 4, 512, 136, 8).check(make_ranks(target, 4, 2048, 272))
 
 
 @pytest.mark.targets("emulated-h100")

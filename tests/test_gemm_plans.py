@@ -81,13 +81,13 @@ def test_a_long_sum_of_few_rows_fills_the_gpu(profile):
 def test_a_large_product_is_one_launch(profile):
     plan = _native.explain(*call(transposed=["a", "weight"], bias=True), profile)
     assert len(plan["kernels"]) == 1
-    assert plan["workspace_bytes"] <= PROFILES[profile]["sm_count"] << 17
+    assert plan["workspace_bytes"] <= PROFILES[profile]["sm_count"] * 192 * 1024
 
 
 @pytest.mark.parametrize("profile", ["t4", "a6000", "h100"])
 def test_a_layer_needs_few_binaries_for_all_row_counts(profile):
     kernels = {product_of(_native.explain(*call(m=m, n=4096, k=4096), profile))["config"] for m in range(1, 9000, 7)}
-    assert len(kernels) <= 12
+    assert len(kernels) <= 13
 
 
 @pytest.mark.parametrize("profile", ["t4", "a6000", "h100"])
@@ -139,6 +139,7 @@ EIGHT_BITS = {"out": BFLOAT16, "scales": True, "bias": True}
         ("rtx4090", {"type": FP8, **EIGHT_BITS}),
         ("h100", {"bias": True}),
         ("h100", {"type": FP8, **EIGHT_BITS}),
+        ("h100", {"type": INT8, **EIGHT_BITS}),
         ("h100", {"operation": GATHER}),
         ("h100", {"operation": SCATTER}),
     ],

@@ -2,7 +2,8 @@
 //
 // `take` frees the accumulator at once, and keeps a 16-bit result in half as many registers. It leaves in pieces of 32
 // columns, which a persistent kernel spreads over the next tile's steps. The tensor cores then never wait for a store,
-// no shared memory goes to staging, and a link to another GPU sees an even load.
+// no shared memory goes to staging, and a link to another GPU sees an even load. Where the next tile's sums leave no
+// registers for that, all pieces leave at once.
 #pragma once
 
 #include "kernels/gemm/output.cuh"
@@ -13,7 +14,8 @@
 
 namespace warpfit::mm {
 
-template <Config C>
+/// `InWarpgroups` says that the warp's tiles of 16 rows alternate with those of three other warps.
+template <Config C, bool InWarpgroups>
 class Epilogue {
  public:
   static constexpr bool holds = bytes_of(C.out) == 2;  // Wider results are stored by `take`.
@@ -24,7 +26,8 @@ class Epilogue {
     row += tile::lane_row();
     column_ = column;
     if constexpr (C.collective == Collective::all_gather) poison_ = has_failed(arguments.exchange.group) ? ~0U : 0U;
-    find_lines(arguments, row, split);
+    row_ = row;
+    if constexpr (!relays) find_lines(arguments, row, split);
     if constexpr (!C.integer_out) finish(arguments, sums, row, column);
 
     if constexpr (!holds) admit(arguments, C.warp_columns / 16);
@@ -56,10 +59,7 @@ class Epilogue {
     admit(arguments, 1);
 #pragma unroll
     for (int line = 0; line < lines; ++line) {
-      Words<4> chunk = held_[0][line];
-      tile::transpose_in_quad(chunk);
-#pragma unroll
-      for (uint32_t& word : chunk.word) word |= poison_;
+      const Words<4> chunk = chunk_of(line, 0);
       if (lines_[line] != nullptr) {
         store_words<C.out>(arguments.out, lines_[line], column_ + 4 * tile::lane_column(), chunk);
       }
@@ -69,14 +69,55 @@ class Epilogue {
     column_ += 32;
   }
 
+  /// Stores a whole result, of which no piece has left yet.
   WARPFIT_DEVICE void store_all(const Arguments& arguments) {
+    if constexpr (relays) find_lines(arguments, row_, 0);  // Most tiles need none, and registers are short.
+    if (C.collective == Collective::reduce_scatter || arguments.out.in_chunks) {
+      admit(arguments, pieces);
+      const int column = column_ + 4 * tile::lane_column();
+#pragma unroll
+      for (int line = 0; line < lines; ++line) {
+#pragma unroll
+        for (int piece = 0; piece < pieces; ++piece) {
+          const Words<4> chunk = chunk_of(line, piece);
+          if (lines_[line] != nullptr && 32 * piece < arguments.out.columns - column) {
+            ptx::store_streaming(tile::element_at<C.out>(lines_[line], column) + 64 * piece, chunk);
+          }
+        }
+      }
+    } else {
 #pragma unroll 1
-    for (int piece = 0; piece < pieces; ++piece) store_piece(arguments);
+      for (int piece = 0; piece < pieces; ++piece) store_piece(arguments);
+    }
     if constexpr (C.collective == Collective::reduce_scatter) throttle_.drain();
   }
 
+  /// For a caller that takes the pieces over: visit(rows below the lane's first, piece, the lane's four pairs).
+  template <typename Visit>
+  WARPFIT_DEVICE void for_each_held(Visit visit) const {
+#pragma unroll
+    for (int line = 0; line < lines; ++line) {
+#pragma unroll
+      for (int piece = 0; piece < pieces; ++piece) visit(row_of(line), piece, held_[piece][line]);
+    }
+  }
+
  private:
+  static constexpr bool relays = InWarpgroups && C.relays();
   static constexpr int lines = Sums<C>::lane_rows;
+
+  static WARPFIT_DEVICE constexpr int row_of(int line) {
+    return line / 2 * (InWarpgroups ? 64 : 16) + tile::row_offset(line % 2);
+  }
+
+  /// The lane's eight consecutive columns of a piece.
+  [[nodiscard]] WARPFIT_DEVICE Words<4> chunk_of(int line, int piece) const {
+    Words<4> chunk = held_[piece][line];
+    tile::transpose_in_quad(chunk);
+#pragma unroll
+    for (uint32_t& word : chunk.word) word |= poison_;
+    return chunk;
+  }
 
   WARPFIT_DEVICE void find_lines(const Arguments& arguments, int first_row, int split) {
     const Output& out = arguments.out;
@@ -84,14 +125,12 @@ class Epilogue {
     remote_lines_ = 0;
 #pragma unroll
     for (int line = 0; line < lines; ++line) {
-      const int row = first_row + tile::row_offset(line);
+      const int row = first_row + row_of(line);
       if (row >= out.rows) {
         lines_[line] = nullptr;
       } else if constexpr (C.collective == Collective::reduce_scatter) {
-        const int owner = exchange.shard_rows.quotient(row);
-        const int64_t offset = (row - owner * exchange.shard_rows.value) * out.matrix.row_stride;
-        lines_[line] = tile::element_at<C.out>(exchange.shard(owner, exchange.group.rank), offset);
-        remote_lines_ += owner == exchange.group.rank ? 0 : 1;
+        lines_[line] = exchange.row_at_owner(row, out.matrix.row_stride * bytes_of(C.out));
+        remote_lines_ += exchange.shard_rows.quotient(row) == exchange.group.rank ? 0 : 1;
       } else {
         lines_[line] =
             tile::element_at<C.out>(out.matrix.data, split * arguments.split_stride + row * out.matrix.row_stride);
@@ -107,7 +146,7 @@ class Epilogue {
     float row_scales[lines];
 #pragma unroll
     for (int line = 0; line < lines; ++line) {
-      row_scales[line] = scale_at(arguments.a_scale, first_row + tile::row_offset(line), out.rows);
+      row_scales[line] = scale_at(arguments.a_scale, first_row + row_of(line), out.rows);
     }
     // Each lane fetches one column of every 32, and shuffles hand them round.
     float scales[C.warp_columns / warp_size];
@@ -139,12 +178,16 @@ class Epilogue {
 
   WARPFIT_DEVICE void admit(const Arguments& arguments, int chunks_per_line) {
     if constexpr (C.collective == Collective::reduce_scatter) {
-      if (remote_lines_ != 0) throttle_.admit(arguments.exchange, remote_lines_ * chunks_per_line);
+      // Where couriers send most tiles, the link is shared out among their number.
+      constexpr float share = relays ? 1.0F * C.warps() / courier_warps : 1.0F;
+      if (ptx::any_lane(remote_lines_ != 0))
+        throttle_.admit(arguments.exchange, share * (remote_lines_ * chunks_per_line));
     }
   }
 
   Words<4> held_[holds ? pieces : 1][lines] = {};
   uint8_t* lines_[lines] = {};  // The start of each of the lane's rows; null beyond the last.
+  int row_ = 0;                 // The lane's first.
   int column_ = 0;              // Of the next piece.
   uint32_t poison_ = 0;         // All ones, which is NaN in every type, once the rank has failed.
   int remote_lines_ = 0;

@@ -11,6 +11,8 @@ namespace warpfit::mm {
 
 enum class Collective : int { none, all_gather, reduce_scatter };
 
+inline constexpr int courier_warps = 3;  // Those beside the Hopper family's producer.
+
 struct Config {
   Element element = Element::float16;
   Element out = Element::float16;
@@ -22,7 +24,7 @@ struct Config {
   int warp_columns = 0;  // And this many columns.
   int step_bytes = 128;  // How much of each row's sum one stage holds.
   int stages = 2;
-  int cluster_blocks = 1;               // Blocks of consecutive rows that share their tiles of the weight.
+  int cluster_blocks = 1;               // Neighbours that share their tiles of one operand.
   tile::Copy copy = tile::Copy::async;  // Where TMA does not load.
   bool a_transposed = false;            // The sum runs from row to row of its memory.
   bool weight_transposed = false;
@@ -30,7 +32,12 @@ struct Config {
   bool biased = false;
   bool promoted = false;     // Each stage's product is added in float32, since the tensor cores' sums are narrower.
   bool integer_out = false;  // The 32 bits of `out` take int8's sums as they are.
-  bool spare[2] = {};
+  bool shares_a = false;     // A cluster's tiles lie side by side, and not one below the other.
+  bool spare = false;
+
+  /// How many tiles a cluster has in each direction.
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int blocks_across() const { return shares_a ? cluster_blocks : 1; }
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int blocks_down() const { return shares_a ? 1 : cluster_blocks; }
 
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int warps() const {
     return block_rows / (16 * row_tiles) * (block_columns / warp_columns);
@@ -40,6 +47,18 @@ struct Config {
   }
   /// The Hopper family's barriers follow.
   [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int tiles_end() const { return stages * stage_bytes(); }
+
+  // The Hopper family's alone.
+
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr int consumer_registers() const { return warps() > 8 ? 152 : 232; }
+  /// Whether there are registers to hold a result, half as large as its sums, during the next tile.
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr bool defers() const {
+    return row_tiles * warp_columns / 4 * (promoted ? 5 : 3) + 40 <= consumer_registers();
+  }
+  /// Whether the couriers take over a result that must travel.
+  [[nodiscard]] WARPFIT_HOST_DEVICE constexpr bool relays() const {
+    return collective == Collective::reduce_scatter && !defers() && bytes_of(out) == 2;
+  }
 };
 
 /// A block's part of the output, and of the sum.
@@ -49,7 +68,8 @@ struct Work {
   int split;
   int first_step;
   int steps;
-  int shared;  // Which of the shared tiles this is a part of, or negative.
+  int shared;            // Which of the shared tiles this is a part of, or negative.
+  bool is_last = false;  // Of a Hopper block.
 };
 
 /// Numbers the tiles of clusters. A band of rows is walked column by column, so that the tiles in progress form a
@@ -64,12 +84,14 @@ struct Schedule {
   int row_blocks;
   int column_blocks;
   int first_row_block;  // The rows wrap around from here.
+  int missing_rows;     // By which the first band is lower than the others.
   int last_band;
   int steps;
   int split_steps;
   tile::Divisor split_tiles;
   tile::Divisor band_tiles;
   tile::Divisor band_rows;
+  tile::Divisor first_band_rows;
   tile::Divisor last_band_rows;
 
   [[nodiscard]] WARPFIT_HOST_DEVICE int end() const { return tiles + shared_tiles; }
@@ -88,13 +110,16 @@ struct Schedule {
     const int shared = index - (tiles - shared_tiles);
     const int split = split_tiles.quotient(index);
     index -= split * split_tiles.value;
-    const int band = band_tiles.quotient(index);
-    index -= band * band_tiles.value;
-    const tile::Divisor& height = band == last_band ? last_band_rows : band_rows;
+    const int band = band_tiles.quotient(index + missing_rows * column_blocks);
+    const int rows_above = max(band * band_rows.value - missing_rows, 0);
+    index -= rows_above * column_blocks;
+    const tile::Divisor& height = band == last_band ? last_band_rows : band == 0 ? first_band_rows : band_rows;
     const int column = height.quotient(index);
-    const int row = first_row_block + band * band_rows.value + index - column * height.value;
-    return {.row = ((row < row_blocks ? row : row - row_blocks) * C.cluster_blocks + member) * C.block_rows,
-            .column = (band % 2 == 0 ? column : column_blocks - 1 - column) * C.block_columns,
+    const int row = first_row_block + rows_above + index - column * height.value;
+    const int down = (row < row_blocks ? row : row - row_blocks) * C.blocks_down();
+    const int across = (band % 2 == 0 ? column : column_blocks - 1 - column) * C.blocks_across();
+    return {.row = (C.shares_a ? down : down + member) * C.block_rows,
+            .column = (C.shares_a ? across + member : across) * C.block_columns,
             .split = split,
             .first_step = is_tail ? steps - tail_steps : split * split_steps,
             .steps = is_tail       ? tail_steps
@@ -149,12 +174,19 @@ struct Pacing {
   int periods;  // As many as every block completes.
 };
 
+/// A box is what one block loads of a panel. TMA takes longer to fill a row with zeros than to load one, so the box
+/// that the operand's last row cuts short has a map of its own, and the rows beyond stay as they are.
+struct OperandMaps {
+  TensorMap whole, last;
+};
+
 struct HopperArguments {
-  TensorMap a, weight;
+  OperandMaps a, weight;
+  OperandMaps own_a;  // An all-gather's own shard.
   Arguments common;
   Handover handover;
   Pacing pacing;
-  int loaded_bytes;  // Of each stage. Where a has fewer rows than a tile, the others stay as they are.
+  uint8_t* relayed;  // Room for a tile of the result for each block.
 };
 
 // The sum of partial outputs: those of splits, or of ranks.

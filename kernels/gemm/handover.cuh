@@ -18,7 +18,7 @@ template <Config C>
 WARPFIT_DEVICE bool join_sums(const Handover& handover, int place, Sums<C>& sums) {
   constexpr uint64_t claimed = 0xffa5c3d17f8e2b49;
   constexpr uint64_t written = ~claimed;
-  constexpr int chunks = C.warp_columns / 8;
+  constexpr int chunks = C.row_tiles * C.warp_columns / 8;
   const auto exchange_flag = [&](uint64_t mark) {
     ptx::sync_warp();
     const uint64_t before = tile::lane_index() == 0 ? ptx::exchange(handover.flags + place, mark) : 0;
@@ -26,7 +26,7 @@ WARPFIT_DEVICE bool join_sums(const Handover& handover, int place, Sums<C>& sums
     return before;
   };
   Words<4>* own = handover.sums + int64_t{place} * chunks * warp_size + tile::lane_index();
-  float (&values)[4 * chunks] = sums.sums[0];
+  const auto value_at = [&](int i) -> float& { return sums.sums[i / (C.warp_columns / 2)][i % (C.warp_columns / 2)]; };
 
   uint64_t flag = exchange_flag(claimed);
   if (!ptx::any_lane(flag == claimed || flag == written)) {
@@ -34,7 +34,7 @@ WARPFIT_DEVICE bool join_sums(const Handover& handover, int place, Sums<C>& sums
     for (int chunk = 0; chunk < chunks; ++chunk) {
       Words<4> bits;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) bits.word[i] = ptx::to_bits(values[4 * chunk + i]);
+      for (int i = 0; i < 4; ++i) bits.word[i] = ptx::to_bits(value_at(4 * chunk + i));
       ptx::store_global(own + chunk * warp_size, bits);
     }
     exchange_flag(written);
@@ -48,7 +48,7 @@ WARPFIT_DEVICE bool join_sums(const Handover& handover, int place, Sums<C>& sums
     const auto bits = ptx::load_global<Words<4>>(own + chunk * warp_size);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      float& value = values[4 * chunk + i];
+      float& value = value_at(4 * chunk + i);
       value = C.element == Element::int8 ? ptx::from_bits(ptx::to_bits(value) + bits.word[i])
                                          : value + ptx::from_bits(bits.word[i]);
     }

@@ -1,21 +1,23 @@
 // GEMM on wgmma and TMA.
 //
 // One block stays on each SM and takes output tiles in rotation. Its first warp is the producer, which streams a and
-// the weight through one pipeline. Each of the other warpgroups is a consumer of 64 rows, and stores its last tile
-// between the steps of the next.
+// the weight through one pipeline. Each of the other warpgroups is a consumer of 64 or 128 rows. Where it has the
+// registers, it stores its last tile between the steps of the next.
 //
-// The blocks of a cluster take tiles one below the other. Each loads its share of the weight's tile for all of them,
-// which saves a third of the traffic from L2 and the power that it draws.
+// Power limits the clock, so the tile that moves the fewest bytes is the fastest. The blocks of a cluster take tiles
+// one below the other, or side by side, and each loads its share of the operand that they have in common (feed.cuh).
 //
 // Blocks keep pace with each other (pace.cuh), and may share the tiles of the last wave (handover.cuh).
 //
-// In an all-gather, the three warps beside the producer are the couriers. Otherwise they may write the weight,
-// ahead of the tiles that read it.
+// The three warps beside the producer are the couriers of an all-gather, and may be those of a reduce-scatter
+// (relay.cuh). Otherwise they may write the weight, ahead of the tiles that read it.
 #pragma once
 
 #include "kernels/gemm/epilogue.cuh"
+#include "kernels/gemm/feed.cuh"
 #include "kernels/gemm/handover.cuh"
 #include "kernels/gemm/pace.cuh"
+#include "kernels/gemm/relay.cuh"
 #include "kernels/parallel/gather.cuh"
 #include "kernels/tile/pipeline.cuh"
 #include "kernels/tile/warpgroup_mma.cuh"
@@ -27,7 +29,12 @@ class HopperGemm {
  public:
   WARPFIT_DEVICE explicit HopperGemm(SharedAddress shared) : stages_(shared, shared + C.tiles_end()) {}
 
-  WARPFIT_DEVICE void initialise() const {
+  WARPFIT_DEVICE void initialise(const HopperArguments& arguments) const {
+    if (const int index = ptx::block_index() / C.cluster_blocks; index < arguments.common.schedule.end()) {
+      const Work work = arguments.common.schedule.at<C>(index, member());
+      a_of(arguments, work).prefetch_map();
+      weight_of(arguments, work).prefetch_map();
+    }
     stages_.initialise(C.warps());
     ptx::fence_async_proxy();
   }
@@ -44,22 +51,34 @@ class HopperGemm {
       }
       supplier.await(work.column);
       backwards = !backwards;
+      const AFeed a = a_of(arguments, work);
+      const WeightFeed weight = weight_of(arguments, work);
       for (int i = 0; i < work.steps; ++i) {
         const int step = work.first_step + (backwards ? work.steps - 1 - i : i);
         pace.keep(arguments.pacing);
         stages_.acquire();
         const auto start = [&](Stage<C> stage, SharedAddress barrier) {
-          load<C.a_transposed, 1>(stage.a(), arguments.a, work.row, step, barrier);
-          load<C.weight_transposed, C.cluster_blocks>(stage.weight(), arguments.weight, work.column, step, barrier);
+          a.load(stage.a(), step, barrier);
+          weight.load(stage.weight(), step, barrier);
         };
-        stages_.fill(start, arguments.loaded_bytes);
+        stages_.fill(start, a.bytes() + weight.bytes());
       }
     });
     if constexpr (C.cluster_blocks > 1) stages_.drain();
   }
 
-  WARPFIT_DEVICE void consume(const Arguments& arguments, const Handover& handover, int warp) {
-    Epilogue<C> epilogue;
+  WARPFIT_DEVICE void relay(const HopperArguments& arguments, int courier) const {
+    Relay<C> relay;
+    for_each_tile(arguments.common.schedule, [&](const Work& work) {
+      if (relay.carries(arguments.common, work)) relay.send(arguments, work, courier);
+    });
+    relay.drain();
+  }
+
+  WARPFIT_DEVICE void consume(const HopperArguments& mapped, int warp) {
+    const Arguments& arguments = mapped.common;
+    const int own_row = warp / 4 * 64 * C.row_tiles + warp % 4 * 16;
+    Epilogue<C, true> epilogue;
     Pipeline unreleased = stages_;  // Trails by the step that is still running.
     for_each_tile(arguments.schedule, [&](const Work& work) {
       Sums<C> sums;
@@ -87,8 +106,12 @@ class HopperGemm {
         unreleased.release();
       }
       const int place = (work.shared * C.cluster_blocks + member()) * C.warps() + warp;
-      if (work.shared >= 0 && !join_sums<C>(handover, place, sums)) return epilogue.take_nothing();
-      epilogue.take(arguments, sums, work.row + 16 * warp, work.column, work.split);
+      if (work.shared >= 0 && !join_sums<C>(mapped.handover, place, sums)) return epilogue.take_nothing();
+      if constexpr (!defers) epilogue = {};  // So that no register keeps its state through the steps.
+      epilogue.take(arguments, sums, work.row + own_row, work.column, work.split);
+      if constexpr (C.relays()) {
+        if (Relay<C>::carries(arguments, work)) return Relay<C>::put(mapped, epilogue, warp / 4, own_row);
+      }
       if constexpr (!defers) epilogue.store_all(arguments);
     });
     if constexpr (defers) epilogue.store_all(arguments);
@@ -97,8 +120,23 @@ class HopperGemm {
  private:
   using Pipeline = tile::Pipeline<Stage<C>, C.stages, 2, C.cluster_blocks>;
 
-  /// Whether there are registers to hold a result during the next tile.
-  static constexpr bool defers = !C.promoted || C.block_columns <= 128;
+  using AFeed = Feed<typename Stage<C>::A, C.a_transposed, C.blocks_across()>;
+  using WeightFeed = Feed<typename Stage<C>::Weight, C.weight_transposed, C.blocks_down()>;
+
+  static constexpr bool defers = C.defers();
+
+  static WARPFIT_DEVICE AFeed a_of(const HopperArguments& arguments, const Work& work) {
+    if constexpr (C.collective == Collective::all_gather) {
+      if (const parallel::Exchange& exchange = arguments.common.exchange; exchange.owns(work.row, C.block_rows)) {
+        return {arguments.own_a, exchange.shard_rows.value, work.row - exchange.first_own_row(), member()};
+      }
+    }
+    return {arguments.a, arguments.common.a.rows, work.row, member()};
+  }
+
+  static WARPFIT_DEVICE WeightFeed weight_of(const HopperArguments& arguments, const Work& work) {
+    return {arguments.weight, arguments.common.weight.rows, work.column, member()};
+  }
 
   static WARPFIT_DEVICE int member() { return ptx::block_index() & (C.cluster_blocks - 1); }
 
@@ -108,42 +146,29 @@ class HopperGemm {
 #pragma unroll 1
     for (int index = ptx::block_index() / C.cluster_blocks; index < schedule.end();
          index = schedule.after(index, clusters)) {
-      visit(schedule.at<C>(index, member()));
-    }
-  }
-
-  /// Loads the operand's rows from `first` on. The map's box is one of `Sharers` slices of a panel.
-  template <bool Transposed, int Sharers, typename Tile>
-  static WARPFIT_DEVICE void load(Tile to, const TensorMap& map, int first, int step, SharedAddress barrier) {
-    const int depth = step * (C.step_bytes / 2);
-    const int slice = Sharers == 1 ? 0 : member() * (Tile::rows / Sharers);
-#pragma unroll
-    for (int panel = 0; panel < Tile::panels; ++panel) {
-      const SharedAddress place = to.from_row(slice).base + panel * Tile::panel_bytes;
-      const int at[5] = {(Transposed ? first : depth) + panel * Tile::swizzle / 2,
-                         (Transposed ? depth : first) + slice};
-      if constexpr (Sharers == 1) {
-        ptx::copy_box(place, map, at, barrier);
-      } else {
-        ptx::multicast_box(place, map, at, barrier, Sharers);
-      }
+      Work work = schedule.at<C>(index, member());
+      work.is_last = index + clusters >= schedule.end();
+      visit(work);
     }
   }
 
   /// Starts the stage's product for the columns from `first` on.
   template <int Columns>
-  WARPFIT_DEVICE void start_product(tile::Accumulator<1, Columns>& sums, int warpgroup, int first,
+  WARPFIT_DEVICE void start_product(tile::Accumulator<C.row_tiles, Columns>& sums, int warpgroup, int first,
                                     bool accumulate) const {
     // In a cluster, the upper bits of a shared address name the block. A descriptor has other fields there.
     const Stage<C> stage{stages_.tile().base & 0x3ffffU};
-    const typename Stage<C>::A a{stage.base + Stage<C>::offset_of(64 * warpgroup)};
     const typename Stage<C>::Weight weight{stage.weight().base + Stage<C>::offset_of(first)};
     ptx::wgmma_fence();
 #pragma unroll
     for (int part = 0; part < C.step_bytes / 32; ++part) {
-      ptx::wgmma<C.element, Columns, C.a_transposed, C.weight_transposed>(
-          sums.sums[0], tile::descriptor<sum_of<C.a_transposed>>(a, part),
-          tile::descriptor<sum_of<C.weight_transposed>>(weight, part), accumulate || part > 0);
+#pragma unroll
+      for (int i = 0; i < C.row_tiles; ++i) {
+        const typename Stage<C>::A a{stage.base + Stage<C>::offset_of(64 * (C.row_tiles * warpgroup + i))};
+        ptx::wgmma<C.element, Columns, C.a_transposed, C.weight_transposed>(
+            sums.sums[i], tile::descriptor<sum_of<C.a_transposed>>(a, part),
+            tile::descriptor<sum_of<C.weight_transposed>>(weight, part), accumulate || part > 0);
+      }
     }
     ptx::wgmma_commit();
   }
@@ -179,11 +204,7 @@ WARPFIT_DEVICE void multiply_hopper(const HopperArguments& arguments, const Supp
   constexpr bool short_of_registers = C.warps() > 4;
   HopperGemm<C> block(ptx::shared_base());
   const int warp = tile::warp_index();
-  if (warp == 0 && ptx::elect_one()) {
-    ptx::prefetch_tensor_map(arguments.a);
-    ptx::prefetch_tensor_map(arguments.weight);
-    block.initialise();
-  }
+  if (warp == 0 && ptx::elect_one()) block.initialise(arguments);
   if constexpr (C.cluster_blocks > 1) {
     ptx::sync_cluster();
   } else {
@@ -197,12 +218,14 @@ WARPFIT_DEVICE void multiply_hopper(const HopperArguments& arguments, const Supp
       block.produce(arguments, supplier);
     } else if constexpr (C.collective == Collective::all_gather) {
       parallel::send_shard(arguments.common.exchange);
+    } else if constexpr (C.relays()) {
+      block.relay(arguments, warp - 1);
     } else {
       supplier.work();
     }
   } else {
-    if constexpr (short_of_registers) ptx::grow_registers<232>();
-    block.consume(arguments.common, arguments.handover, warp - 4);
+    if constexpr (short_of_registers) ptx::grow_registers<C.consumer_registers()>();
+    block.consume(arguments, warp - 4);
   }
 }
 

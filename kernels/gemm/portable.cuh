@@ -69,7 +69,7 @@ class PortableGemm {
       sums.scale(max(a_.scale(), weight_.scale()));
     }
     if constexpr (tile::product_scale<C.element> != 1.0F) sums.scale(tile::product_scale<C.element>);
-    Epilogue<C> epilogue;
+    Epilogue<C, false> epilogue;
     epilogue.take(arguments_, sums, work_.row + row, work_.column + column, work_.split);
     epilogue.store_all(arguments_);
   }

@@ -53,6 +53,7 @@ struct Exchange {
   Group group;
   tile::Divisor shard_rows;
   int64_t shard_bytes;
+  uint8_t* own_shard;  // An all-gather's: in the own buffer, or the caller's rows if they lie just as they would.
   // Each part of an all-gather's shard travels in pieces, which warps take as they become free.
   int part_rows;
   int64_t part_bytes;
@@ -64,6 +65,19 @@ struct Exchange {
 
   [[nodiscard]] WARPFIT_HOST_DEVICE uint8_t* shard(int owner, int source) const {
     return group.buffers[owner] + header_bytes + source * shard_bytes;
+  }
+
+  [[nodiscard]] WARPFIT_HOST_DEVICE int first_own_row() const { return group.rank * shard_rows.value; }
+
+  /// Whether `count` rows from `first` on are all in this rank's shard.
+  [[nodiscard]] WARPFIT_HOST_DEVICE bool owns(int first, int count) const {
+    return first >= first_own_row() && first + count <= first_own_row() + shard_rows.value;
+  }
+
+  /// Where this rank's part of a reduce-scatter's `row` goes.
+  [[nodiscard]] WARPFIT_HOST_DEVICE uint8_t* row_at_owner(int row, int64_t row_bytes) const {
+    const int owner = shard_rows.quotient(row);
+    return shard(owner, group.rank) + (row - owner * shard_rows.value) * row_bytes;
   }
 };
 

@@ -51,8 +51,8 @@ WARPFIT_DEVICE void send_shard(const Exchange& exchange) {
     const int chunks = static_cast<int>(clamp<int64_t>(end - offset, 0, exchange.piece_bytes)) / tile::chunk_bytes;
 
     Throttle throttle;
-    throttle.admit(exchange, ceil_div(chunks, warp_size));
-    copy_chunks(exchange.shard(peer, group.rank) + offset, exchange.shard(group.rank, group.rank) + offset, chunks);
+    throttle.admit(exchange, static_cast<float>(ceil_div(chunks, warp_size)));
+    copy_chunks(exchange.shard(peer, group.rank) + offset, exchange.own_shard + offset, chunks);
     ptx::fence_system();
     throttle.drain();
     ptx::sync_warp();

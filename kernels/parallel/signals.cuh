@@ -26,19 +26,20 @@ WARPFIT_DEVICE void wait_for(const Group& group, int peer, Done done) {
 }
 
 /// One thread's share of a link that is slowed on purpose. On a real link it does nothing.
+/// A warp calls and waits as a whole, which lets the compiler keep the loops around it in uniform registers.
 class Throttle {
  public:
   /// Call before sending. Holds the thread while the link's short queue is full.
-  WARPFIT_DEVICE void admit(const Exchange& exchange, int chunks) {
+  WARPFIT_DEVICE void admit(const Exchange& exchange, float chunks) {
     if (exchange.chunk_nanoseconds == 0.0F) return;
-    while (ptx::nanoseconds() + queue_nanoseconds < idle_from_) ptx::pause();
-    const auto cost = static_cast<uint64_t>(exchange.chunk_nanoseconds * static_cast<float>(chunks));
+    while (ptx::any_lane(ptx::nanoseconds() + queue_nanoseconds < idle_from_)) ptx::pause();
+    const auto cost = static_cast<uint64_t>(exchange.chunk_nanoseconds * chunks);
     idle_from_ = max(idle_from_, ptx::nanoseconds()) + cost;
   }
 
   /// Waits until all that was admitted has crossed.
   WARPFIT_DEVICE void drain() const {
-    while (idle_from_ != 0 && ptx::nanoseconds() < idle_from_) ptx::pause();
+    while (ptx::any_lane(idle_from_ != 0 && ptx::nanoseconds() < idle_from_)) ptx::pause();
   }
 
  private:

@@ -20,8 +20,8 @@ WARPFIT_DEVICE uint64_t descriptor(Tile tile, int step) {
   return (swizzle_mode << 62U) | (eight_rows << 32U) | low;
 }
 
-template <int Columns>
-WARPFIT_DEVICE void pin(Accumulator<1, Columns>& sums) {
+template <int RowTiles, int Columns>
+WARPFIT_DEVICE void pin(Accumulator<RowTiles, Columns>& sums) {
   sums.for_each([](float& value, int, int) { ptx::pin_register(value); });
 }
 
@@ -69,8 +69,8 @@ WARPFIT_DEVICE void start_product(Sums mode, Accumulator<1, Columns>& sums, Oper
 }
 
 /// Waits for the product into `sums`. The `Later` products started after it may still run.
-template <int Later, int Columns>
-WARPFIT_DEVICE void finish_product(Accumulator<1, Columns>& sums) {
+template <int Later, int RowTiles, int Columns>
+WARPFIT_DEVICE void finish_product(Accumulator<RowTiles, Columns>& sums) {
   ptx::wgmma_wait<Later>();
   pin(sums);
 }

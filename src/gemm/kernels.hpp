@@ -49,10 +49,13 @@ class Operands {
 HopperArguments hopper_arguments(const Problem& problem, const runtime::Launch& product, const Operands& operands,
                                  const runtime::Stream& stream, void* parts);
 
+/// Null if the plan multiplies nothing.
+const runtime::Launch* product_launch(const runtime::Plan& plan);
+
 /// Tiles of the output, a cluster's counting as one.
 inline int64_t tile_count(const Problem& problem, const Config& config) {
-  return int64_t{ceil_div(problem.rows, config.block_rows * config.cluster_blocks)} *
-         ceil_div(problem.columns, config.block_columns);
+  return int64_t{ceil_div(problem.rows, config.block_rows * config.blocks_down())} *
+         ceil_div(problem.columns, config.block_columns * config.blocks_across());
 }
 
 inline int step_count(const Problem& problem, const Config& config) {
@@ -66,13 +69,15 @@ struct Sharing {
   int helpers = 0;  // Clusters that take tails.
 };
 
-/// What the blocks of a product do together, and where in their workspace: the pace's counter, the flags, the sums.
+/// What the blocks of a product do together, and where in their workspace: the pace's counter, the flags, the sums,
+/// and the tiles that wait for couriers.
 struct Teamwork {
   static constexpr std::size_t flags_offset = 256;
 
   Sharing sharing;
   int paced_periods = 0;
   std::size_t sums_offset = 0;
+  std::size_t relayed_offset = 0;
   std::size_t bytes = 0;
 };
 

@@ -37,6 +37,7 @@ std::string print_product(const runtime::Kernel& kernel) {
       .field("biased", config.biased)
       .field("promoted", config.promoted)
       .field("integer_out", config.integer_out)
+      .field("shares_a", config.shares_a)
       .text();
 }
 
@@ -85,25 +86,48 @@ bool lies_in_chunks(const Matrix& matrix, int columns, Element element) {
          starts_on_chunks(matrix.data, matrix.row_stride * bytes);
 }
 
-Schedule make_schedule(const Problem& problem, const runtime::Launch& launch, int sms) {
-  const auto config = launch.kernel.config<Config>();
-  const int tile_rows = config.block_rows * config.cluster_blocks;
-  const int row_blocks = ceil_div(problem.rows, tile_rows);
-  const int column_blocks = ceil_div(problem.columns, config.block_columns);
-  const double area = static_cast<double>(sms) * launch.kernel.blocks_per_sm * config.block_rows * config.block_columns;
-  int band_rows = static_cast<int>(std::lround(std::sqrt(area) / tile_rows));
+/// How a schedule walks the rows, in blocks as high as a cluster's tiles.
+struct Bands {
+  int first_row = 0;
+  int first_height = 0;
+  int height = 0;
+};
+
+/// Bands of `square` rows would make the tiles in progress a square.
+Bands choose_bands(const Fusion& fusion, int row_blocks, int tile_rows, double square) {
+  const int near_square = clamp(static_cast<int>(std::lround(square / tile_rows)), 1, row_blocks);
+  if (fusion.collective == Collective::none) {
+    const int height = ceil_div(row_blocks, (row_blocks + near_square / 2) / near_square);
+    return {0, height, height};
+  }
 
   // An all-gather starts on its own rows, which are there. A reduce-scatter ends on them, since they need not travel.
-  int first_row_block = 0;
-  if (const Fusion& fusion = problem.fusion; fusion.collective != Collective::none) {
-    const int shard_rows = fusion.exchange.shard_rows.value;
-    const int first_shard = fusion.exchange.group.rank + (fusion.collective == Collective::all_gather ? 0 : 1);
-    first_row_block = ceil_div(first_shard * shard_rows, tile_rows) % row_blocks;
-    band_rows = std::min(band_rows, shard_rows / tile_rows);
+  const bool gathers = fusion.collective == Collective::all_gather;
+  const int shard_rows = fusion.exchange.shard_rows.value;
+  const int shard = std::max(shard_rows / tile_rows, 1);
+  const int first = ceil_div((fusion.exchange.group.rank + (gathers ? 0 : 1)) * shard_rows, tile_rows) % row_blocks;
+  if (near_square < shard) {
+    const int height = ceil_div(row_blocks, ceil_div(row_blocks, near_square));
+    return {first, height, height};
   }
-  band_rows = clamp(band_rows, 1, row_blocks);
+  // They have a band to themselves. The next band of an all-gather must have landed by its end, so none is higher
+  // than what a link that takes half the product's time brings meanwhile.
+  const int ranks = fusion.exchange.group.size;
+  const int highest = gathers ? std::max(2 * shard * (ranks - 1) / ranks, shard) : row_blocks;
+  const auto shards = static_cast<int>(std::lround(square / (1.0 * shard * tile_rows)));
+  const int height = clamp(shards * shard, shard, highest);
+  return {first, gathers ? shard : (row_blocks - shard + height - 1) % height + 1, height};
+}
 
-  const int last_band = (row_blocks - 1) / band_rows;
+Schedule make_schedule(const Problem& problem, const runtime::Launch& launch, int sms) {
+  const auto config = launch.kernel.config<Config>();
+  const int tile_rows = config.block_rows * config.blocks_down();
+  const int row_blocks = ceil_div(problem.rows, tile_rows);
+  const int column_blocks = ceil_div(problem.columns, config.block_columns * config.blocks_across());
+  const double area = static_cast<double>(sms) * launch.kernel.blocks_per_sm * config.block_rows * config.block_columns;
+  const Bands bands = choose_bands(problem.fusion, row_blocks, tile_rows, std::sqrt(area));
+  const int missing_rows = bands.height - bands.first_height;
+  const int last_band = (row_blocks + missing_rows - 1) / bands.height;
   const int steps = step_count(problem, config);
   const Sharing sharing = teamwork_of(problem, launch).sharing;
   return {.tiles = row_blocks * column_blocks * launch.splits,
@@ -111,14 +135,16 @@ Schedule make_schedule(const Problem& problem, const runtime::Launch& launch, in
           .tail_steps = sharing.tail_steps,
           .row_blocks = row_blocks,
           .column_blocks = column_blocks,
-          .first_row_block = first_row_block,
+          .first_row_block = bands.first_row,
+          .missing_rows = missing_rows,
           .last_band = last_band,
           .steps = steps,
           .split_steps = ceil_div(steps, launch.splits),
           .split_tiles = Divisor::of(row_blocks * column_blocks),
-          .band_tiles = Divisor::of(band_rows * column_blocks),
-          .band_rows = Divisor::of(band_rows),
-          .last_band_rows = Divisor::of(row_blocks - last_band * band_rows)};
+          .band_tiles = Divisor::of(bands.height * column_blocks),
+          .band_rows = Divisor::of(bands.height),
+          .first_band_rows = Divisor::of(bands.first_height),
+          .last_band_rows = Divisor::of(row_blocks - std::max(last_band * bands.height - missing_rows, 0))};
 }
 
 /// Shares the sending out among the kernel's warps.
@@ -127,11 +153,12 @@ parallel::Exchange make_exchange(const Problem& problem, const runtime::Launch& 
   parallel::Exchange exchange = fusion.exchange;
   const auto blocks = static_cast<int>(std::min<int64_t>(launch.blocks, int64_t{sms} * launch.kernel.blocks_per_sm));
   const int block_warps = launch.kernel.config<Config>().warps();
-  int warps = blocks * block_warps;
+  const bool relays = launch.kernel.source == &hopper_kernel && launch.kernel.config<Config>().relays();
+  int warps = blocks * (relays ? courier_warps : block_warps);
   if (fusion.collective == Collective::all_gather) {
     // More couriers than this would hold more SMs for no more bandwidth than a link has.
     exchange.courier_blocks = ceil_div(blocks, 8);
-    warps = launch.kernel.source == &hopper_kernel ? 3 * blocks : exchange.courier_blocks * block_warps;
+    warps = launch.kernel.source == &hopper_kernel ? courier_warps * blocks : exchange.courier_blocks * block_warps;
     // Each piece ends in a fence of some microseconds, so they are as long as leaves every warp one.
     const int64_t piece = clamp<int64_t>(round_up<int64_t>(exchange.shard_bytes / warps, 2048), 2048, 32768);
     exchange.piece_bytes = static_cast<int>(piece);
@@ -145,17 +172,22 @@ parallel::Exchange make_exchange(const Problem& problem, const runtime::Launch& 
   return exchange;
 }
 
-/// A map whose box is one of `sharers` slices of a panel.
-TensorMap map_tiles(const runtime::Stream& stream, const Operands::Operand& operand, int extent, int step_bytes,
-                    int sharers) {
+/// For tiles of `extent` rows, of which each of `sharers` blocks loads a slice.
+OperandMaps map_tiles(const runtime::Stream& stream, const Operands::Operand& operand, int extent, int step_bytes,
+                      int sharers) {
   const auto size = [](int64_t count) { return static_cast<uint64_t>(count); };
   const int swizzle = tile::swizzle_bytes(operand.transposed ? 2 * extent : step_bytes);
-  const int rows = (operand.transposed ? step_bytes / 2 : extent) / sharers;
-  return stream.encode({.data = operand.tile.data,
-                        .sizes = {size(operand.tile.columns), size(operand.tile.rows), 1, 1, 1},
-                        .stride_bytes = {size(2 * operand.tile.row_stride)},
-                        .box = {static_cast<uint32_t>(swizzle / 2), static_cast<uint32_t>(rows), 1, 1, 1},
-                        .swizzle_bytes = swizzle});
+  const auto map = [&](int box_rows) {
+    return stream.encode({.data = operand.tile.data,
+                          .sizes = {size(operand.tile.columns), size(operand.tile.rows), 1, 1, 1},
+                          .stride_bytes = {size(2 * operand.tile.row_stride)},
+                          .box = {static_cast<uint32_t>(swizzle / 2), static_cast<uint32_t>(box_rows), 1, 1, 1},
+                          .swizzle_bytes = swizzle});
+  };
+  if (operand.transposed) return {.whole = map(step_bytes / 2 / sharers)};
+  const int slice = extent / sharers;
+  return {.whole = operand.tile.rows >= slice ? map(slice) : TensorMap{},
+          .last = operand.tile.rows % slice != 0 ? map(operand.tile.rows % slice) : TensorMap{}};
 }
 
 Arguments common_arguments(const Problem& problem, const runtime::Launch& product, const Operands& operands,
@@ -260,22 +292,37 @@ HopperArguments hopper_arguments(const Problem& problem, const runtime::Launch& 
                                  const runtime::Stream& stream, void* parts) {
   const auto config = product.kernel.config<Config>();
   const Teamwork teamwork = teamwork_of(problem, product);
-  // TMA takes longer to fill a row with zeros than to load one.
-  const int a_rows = config.a_transposed ? config.block_rows : std::min(config.block_rows, problem.rows);
-  return {.a = map_tiles(stream, operands.a, a_rows, config.step_bytes, 1),
-          .weight = map_tiles(stream, operands.weight, config.block_columns, config.step_bytes, config.cluster_blocks),
-          .common = common_arguments(problem, product, operands, stream, parts),
-          .handover = {static_cast<uint64_t*>(offset_by(parts, Teamwork::flags_offset)),
-                       static_cast<Words<4>*>(offset_by(parts, teamwork.sums_offset))},
-          .pacing = {static_cast<int*>(parts), teamwork.paced_periods},
-          .loaded_bytes = (a_rows + config.block_columns) * config.step_bytes};
+  const auto map_a = [&](const Operands::Operand& a) {
+    return map_tiles(stream, a, config.block_rows, config.step_bytes, config.blocks_across());
+  };
+  HopperArguments arguments{
+      .a = map_a(operands.a),
+      .weight = map_tiles(stream, operands.weight, config.block_columns, config.step_bytes, config.blocks_down()),
+      .common = common_arguments(problem, product, operands, stream, parts),
+      .handover = {static_cast<uint64_t*>(offset_by(parts, Teamwork::flags_offset)),
+                   static_cast<Words<4>*>(offset_by(parts, teamwork.sums_offset))},
+      .pacing = {static_cast<int*>(parts), teamwork.paced_periods},
+      .relayed = static_cast<uint8_t*>(offset_by(parts, teamwork.relayed_offset))};
+  if (const parallel::Exchange& exchange = problem.fusion.exchange;
+      config.collective == Collective::all_gather && exchange.shard_rows.value >= config.block_rows) {
+    Operands::Operand own = operands.a;
+    own.tile.data = exchange.own_shard;
+    own.tile.rows = exchange.shard_rows.value;
+    arguments.own_a = map_a(own);
+  }
+  return arguments;
 }
 
-void launch(const Problem& problem, const runtime::Plan& plan, runtime::Stream& stream, void* workspace) {
+const runtime::Launch* product_launch(const runtime::Plan& plan) {
   const runtime::Launch* product = std::ranges::find_if(plan.launches, [](const runtime::Launch& launch) {
     return launch.kernel.source == &hopper_kernel || launch.kernel.source == &portable_kernel;
   });
-  if (product == plan.launches.end()) return;
+  return product == plan.launches.end() ? nullptr : product;
+}
+
+void launch(const Problem& problem, const runtime::Plan& plan, runtime::Stream& stream, void* workspace) {
+  const runtime::Launch* product = product_launch(plan);
+  if (product == nullptr) return;
 
   const Operands operands(problem, workspace);
   if (const runtime::Launch pack = pack_launch(operands.packing); pack.blocks > 0) {

@@ -7,6 +7,7 @@
 
 #include "core/errors.hpp"
 #include "gemm/kernels.hpp"
+#include "gemm/model.hpp"
 
 namespace warpfit::mm {
 namespace {
@@ -17,39 +18,7 @@ using runtime::Pin;
 
 constexpr int64_t max_tiles = 1 << 30;  // Leaves a persistent block room to count past the last.
 
-// The model counts an SM's clocks. It only ranks tilings, so rough figures serve every GPU.
-constexpr double l2_bytes_per_clock = 48.0;
-constexpr double memory_bytes_per_clock = 18.0;
-constexpr double load_share = 0.25;  // Loads that are hidden still draw power, and so slow the clock.
-constexpr double least_step_clocks = 330.0;
-constexpr double tile_clocks = 600.0;
-constexpr double handover_clocks = 6500.0;
-constexpr double launch_clocks = 3000.0;
-constexpr double part_bytes = 16.0;  // What a split's partial sum costs to write and to read, as memory traffic.
-
-/// `clusters` run at once. Only the Hopper family shares, and only tiles that are not split.
-Sharing share_last_wave(const Problem& problem, const Config& config, int64_t clusters) {
-  constexpr int handover_steps = 4;  // About what it takes to write a tile's sums, or to read them.
-  const auto tiles = static_cast<int>(tile_count(problem, config) % clusters);
-  if (tiles == 0) return {};
-  const int helpers = static_cast<int>(std::min<int64_t>(clusters - tiles, tiles));
-  const int turns = ceil_div(tiles, helpers);
-  const int tail_steps = (step_count(problem, config) - turns * handover_steps) / (turns + 1);
-  return tail_steps >= 2 * handover_steps ? Sharing{tiles, tail_steps, helpers} : Sharing{};
-}
-
-/// One way to run the product.
-struct Candidate {
-  Config config;
-  int threads = 0;
-  int shared_bytes = 0;
-  int resident = 1;  // Blocks on an SM.
-  bool may_share = false;
-  int splits = 1;
-  double clocks = 0.0;
-};
-
-constexpr std::size_t most_tiles = 40;
+constexpr std::size_t most_tiles = 16;
 using Candidates = core::BoundedList<Candidate, most_tiles>;
 
 /// The fastest candidate that the pin allows, or null. Offers the tiles of the fastest few: each setting has only the
@@ -57,16 +26,17 @@ using Candidates = core::BoundedList<Candidate, most_tiles>;
 const Candidate* choose_tile(const Candidates& candidates, const Pin& pin, std::size_t offered) {
   struct Setting {
     std::string_view key;
-    int Config::* field;
+    int (*value)(const Config&);
     std::optional<int> pinned;
   };
-  std::array<Setting, 4> settings{{{"block_rows", &Config::block_rows, {}},
-                                   {"block_columns", &Config::block_columns, {}},
-                                   {"row_tiles", &Config::row_tiles, {}},
-                                   {"cluster_blocks", &Config::cluster_blocks, {}}}};
+  std::array<Setting, 5> settings{{{"block_rows", [](const Config& config) { return config.block_rows; }, {}},
+                                   {"block_columns", [](const Config& config) { return config.block_columns; }, {}},
+                                   {"row_tiles", [](const Config& config) { return config.row_tiles; }, {}},
+                                   {"cluster_blocks", [](const Config& config) { return config.cluster_blocks; }, {}},
+                                   {"blocks_across", [](const Config& config) { return config.blocks_across(); }, {}}}};
   const auto allowed = [&](const Candidate* candidate) {
     return std::ranges::all_of(settings, [&](const Setting& setting) {
-      return !setting.pinned || *setting.pinned == candidate->config.*setting.field;
+      return !setting.pinned || *setting.pinned == setting.value(candidate->config);
     });
   };
   if (candidates.empty()) return nullptr;
@@ -79,7 +49,7 @@ const Candidate* choose_tile(const Candidates& candidates, const Pin& pin, std::
   for (Setting& setting : settings) {
     core::BoundedList<int, most_tiles> values;
     for (const Candidate* candidate : ranked.first(std::min(offered, ranked.size()))) {
-      if (allowed(candidate)) values.push_back(candidate->config.*setting.field);
+      if (allowed(candidate)) values.push_back(setting.value(candidate->config));
     }
     setting.pinned = pin.setting(setting.key, std::span(values.begin(), values.size()));
   }
@@ -102,24 +72,32 @@ class Chooser {
               .weight_transposed = operands.weight.transposed,
               .scaled = problem.has_a_scale || problem.has_weight_scale,
               .biased = problem.has_bias,
-              .integer_out = problem.integer_out} {}
+              .integer_out = problem.integer_out},
+        splits_sectors_((operands.a.tile.row_stride | operands.weight.tile.row_stride) % 16 != 0) {}
 
   std::optional<Launch> hopper() {
     Config config = base_;
     config.promoted = problem_.element == Element::float8_e4m3;
-    for (const int rows : {64, 128}) {
-      for (const int columns : {256, 192, 160, 128, 96, 64, 32}) {
-        if (config.weight_transposed && columns % 64 != 0) continue;  // Its tile is made of whole panels.
-        config.block_rows = rows;
-        config.block_columns = config.warp_columns = columns;
-        const int stage_bytes = config.stage_bytes() + tile::pipeline_barrier_bytes(1);
-        config.stages = pin_.setting("stages").value_or(std::min(device_.shared_bytes_per_block / stage_bytes, 16));
-        for (const int cluster : {2, 1}) {
-          config.cluster_blocks = cluster;
-          if (config.stages < 3 || cluster > sms_ || (cluster > 1 && rows < 128)) continue;
-          consider({config, warpgroup_size + config.warps() * warp_size, config.stages * stage_bytes, 1, true}, 4096.0);
-        }
-      }
+    const auto add = [&](int rows, int columns, int cluster_blocks) {
+      if (config.weight_transposed && columns % 64 != 0) return;  // Its tile is made of whole panels.
+      config.block_rows = rows;
+      config.block_columns = config.warp_columns = columns;
+      config.cluster_blocks = cluster_blocks;
+      const int stage_bytes = config.stage_bytes() + tile::pipeline_barrier_bytes(1);
+      config.stages = pin_.setting("stages").value_or(std::min(device_.shared_bytes_per_block / stage_bytes, 16));
+      if (config.stages < 3 || cluster_blocks > sms_) return;
+      consider({config, true, warpgroup_size + config.warps() * warp_size, config.stages * stage_bytes});
+    };
+    for (const int columns : {128, 96, 64}) add(64, columns, 1);
+    for (const int columns : {256, 192, 160, 128}) add(128, columns, 2);
+    for (const int columns : {256, 192, 128, 96, 64}) add(128, columns, 1);
+    if (!config.promoted) add(192, 128, 1);  // For numbers of rows that 128 would pad by much.
+    // The largest tile whose sums the registers hold. 192 x 256 would read less shared memory, but ptxas refuses a
+    // product of 256 columns in a block of 512 threads.
+    config.row_tiles = 2;
+    for (const bool shares_a : {true, false}) {
+      config.shares_a = shares_a;
+      if (!config.promoted) add(256, 192, 2);
     }
     return launch_of(hopper_kernel, choose_tile(candidates_, pin_, 9), true);
   }
@@ -144,9 +122,7 @@ class Chooser {
       config.block_rows = tiling.rows;
       config.block_columns = tiling.columns;
       config.row_tiles = tiling.row_tiles;
-      // Fewer row tiles mean more reads of shared memory for each product.
-      if (const auto candidate = with_stages(config))
-        consider(*candidate, 2048.0 * tiling.row_tiles / (tiling.row_tiles + 0.5));
+      if (const auto candidate = with_stages(config)) consider(*candidate);
     }
     const bool persistent = sms_ < device_.sm_count || problem_.fusion.ranks_on_device > 1;
     return launch_of(portable_kernel, choose_tile(candidates_, pin_, 4), persistent);
@@ -167,7 +143,7 @@ class Chooser {
       for (const int step_bytes : {128, 64}) {
         config.step_bytes = pinned_step.value_or(step_bytes);
         config.stages = std::min(budget / config.stage_bytes(), async ? 4 : 2);
-        if (config.stages >= (async ? 3 : 2)) return Candidate{config, threads, config.tiles_end(), resident};
+        if (config.stages >= (async ? 3 : 2)) return Candidate{config, false, threads, config.tiles_end(), resident};
       }
     }
     return std::nullopt;
@@ -188,50 +164,29 @@ class Chooser {
     return splits <= 1 || steps == 0 ? 1 : ceil_div(steps, ceil_div(steps, splits));
   }
 
-  [[nodiscard]] Sharing sharing_of(const Candidate& candidate, int splits) const {
-    if (!candidate.may_share || splits > 1) return {};
-    return share_last_wave(problem_, candidate.config, sms_ / candidate.config.cluster_blocks);
-  }
-
-  /// `rate` is how many bytes of a the family multiplies by one column in a clock.
-  void consider(Candidate candidate, double rate) {
-    const Config& config = candidate.config;
+  void consider(Candidate candidate) {
     if (candidate.threads > device_.threads_per_block || candidate.shared_bytes > device_.shared_bytes_per_block)
       return;
-    const double math = config.block_rows * config.block_columns * config.step_bytes / rate;
-    const int loaded_rows = std::min(config.block_rows, problem_.rows) + config.block_columns / config.cluster_blocks;
-    const double loads = loaded_rows * config.step_bytes / l2_bytes_per_clock;
-    const double step = std::max({math, loads, least_step_clocks}) + load_share * loads;
-    const double memory_rate = memory_bytes_per_clock * sms_;
-    const double operand_bytes = 1.0 * (problem_.rows + problem_.columns) * problem_.depth * bytes_of(config.element);
-    const auto clocks_with = [&](int splits) {
-      const auto waves = ceil_div<int64_t>(tile_count(problem_, config) * splits, sms_ / config.cluster_blocks);
-      const double tile = ceil_div(step_count(problem_, config), splits) * step + tile_clocks;
-      const Sharing sharing = sharing_of(candidate, splits);
-      const double busy = static_cast<double>(waves) * tile - sharing.tail_steps * step;
-      double clocks = std::max(busy, operand_bytes / memory_rate) + 0.1 * busy;
-      if (sharing.tiles > 0) clocks += handover_clocks;
-      if (splits > 1) clocks += launch_clocks + part_bytes * splits * problem_.rows * problem_.columns / memory_rate;
-      return clocks;
-    };
-    candidate.splits = possible_splits(config, 1);
-    candidate.clocks = clocks_with(candidate.splits);
-    if (const int splits = possible_splits(config, filling_splits(candidate));
-        splits != candidate.splits && clocks_with(splits) < candidate.clocks) {
-      candidate.splits = splits;
-      candidate.clocks = clocks_with(splits);
-    }
-    candidates_.push_back(candidate);
+    candidate.splits_sectors = splits_sectors_;
+    Candidate split = candidate;
+    candidate.splits = possible_splits(candidate.config, 1);
+    candidate.clocks = estimate_clocks(problem_, candidate, sms_);
+    // Each tile that splits is one more binary. Among the low ones, the narrowest fills the GPU with the fewest parts.
+    const bool may_split = !split.is_hopper || split.config.block_rows > 64 || split.config.block_columns == 64;
+    split.splits = possible_splits(split.config, may_split ? filling_splits(split) : 1);
+    split.clocks = split.splits == candidate.splits ? candidate.clocks : estimate_clocks(problem_, split, sms_);
+    candidates_.push_back(split.clocks < candidate.clocks ? split : candidate);
   }
 
   /// A persistent grid has no more blocks than SMs.
   [[nodiscard]] std::optional<Launch> launch_of(const runtime::KernelSource& source, const Candidate* chosen,
                                                 bool persistent) const {
     if (chosen == nullptr) return std::nullopt;
-    Config config = chosen->config;
-    const int filling = std::max(filling_splits(*chosen), 1);
-    const int splits =
-        possible_splits(config, pin_.setting("splits", {1, ceil_div(filling, 2), filling}).value_or(chosen->splits));
+    Candidate candidate = *chosen;
+    Config& config = candidate.config;
+    const int filling = std::max(filling_splits(candidate), 1);
+    const std::optional<int> pinned = pin_.setting("splits", {1, ceil_div(filling, 2), filling});
+    const int splits = candidate.splits = possible_splits(config, pinned.value_or(candidate.splits));
     if (splits > 1) {  // The sum rounds, and adds the bias.
       config.out = config.bias = Element::float32;
       config.biased = false;
@@ -242,7 +197,8 @@ class Chooser {
                  "; split a or weight by rows");
     }
     if (persistent) {
-      clusters = std::min<int64_t>(clusters + sharing_of(*chosen, splits).helpers, sms_ / config.cluster_blocks);
+      clusters =
+          std::min<int64_t>(clusters + sharing_of(problem_, candidate, sms_).helpers, sms_ / config.cluster_blocks);
     }
     Launch launch{.kernel = runtime::Kernel::of(source, config, chosen->threads, chosen->resident),
                   .blocks = std::min(clusters, device_.max_blocks / config.cluster_blocks) * config.cluster_blocks,
@@ -259,6 +215,7 @@ class Chooser {
   // NOLINTEND(*-avoid-const-or-ref-data-members)
   int sms_;
   Config base_;
+  bool splits_sectors_;
   Candidates candidates_;
 };
 
@@ -307,12 +264,14 @@ Teamwork teamwork_of(const Problem& problem, const Launch& product) {
   Teamwork teamwork{.sharing = share_last_wave(problem, config, clusters)};
   const int64_t periods = tile_count(problem, config) / clusters * step_count(problem, config) / Pacing::period;
   if (periods >= 4) teamwork.paced_periods = static_cast<int>(std::min(periods, max_tiles / product.blocks));
-  if (teamwork.sharing.tiles == 0 && teamwork.paced_periods == 0) return {};
+  if (teamwork.sharing.tiles == 0 && teamwork.paced_periods == 0 && !config.relays()) return {};
 
   const auto blocks = static_cast<std::size_t>(teamwork.sharing.tiles) * config.cluster_blocks;
   teamwork.sums_offset =
       Teamwork::flags_offset + round_up<std::size_t>(sizeof(uint64_t) * blocks * config.warps(), 256);
-  teamwork.bytes = teamwork.sums_offset + sizeof(float) * blocks * config.block_rows * config.block_columns;
+  const auto tile_elements = static_cast<std::size_t>(config.block_rows) * config.block_columns;
+  teamwork.relayed_offset = teamwork.sums_offset + sizeof(float) * blocks * tile_elements;
+  teamwork.bytes = teamwork.relayed_offset + (config.relays() ? 2 * product.blocks * tile_elements : 0);
   return teamwork;
 }
 

@@ -1,6 +1,6 @@
 // The fused operations, from their public functions to their launches. kernels/parallel/exchange.hpp has the protocol.
 //
-//     all-gather:      meet, pack a into the own buffer, multiply while sending it, copy `gathered` out
+//     all-gather:      meet, pack a into the own buffer if need be, multiply while sending it, copy `gathered` out
 //     reduce-scatter:  meet, multiply into the owners' buffers, meet, sum
 #include <algorithm>
 #include <cstdint>
@@ -116,6 +116,18 @@ mm::Problem product_of(const Fused& problem) {
   return product;
 }
 
+/// Whether an all-gather's own rows can stay where they are. The Hopper family has a second way to the tiles that hold
+/// no others, and nothing else may look for them in the buffer.
+bool stay_in_place(const Fused& problem, const runtime::Plan& plan) {
+  const mm::Problem& given = problem.given;
+  const runtime::Launch* product = mm::product_launch(plan);
+  const int bytes = bytes_of(given.element);
+  return product != nullptr && product->kernel.source == &mm::hopper_kernel && !problem.gathered &&
+         problem.shard_rows % product->kernel.config<mm::Config>().block_rows == 0 &&
+         int64_t{given.depth} * bytes == problem.row_bytes && given.a.row_stride == given.depth &&
+         given.a.column_stride == 1 && reinterpret_cast<std::uintptr_t>(given.a.data) % chunk_bytes == 0;
+}
+
 mm::PackArguments own_rows_in(const Fused& problem) {
   const mm::Problem& given = problem.given;
   const int64_t shard = problem.fusion.exchange.group.rank * problem.fusion.exchange.shard_bytes;
@@ -208,7 +220,7 @@ runtime::Plan plan(const Fused& problem, const runtime::DeviceInfo& device, cons
     if (launch.blocks > 0) plan.launches.push_back(launch);
   };
   add(meet_launch());
-  if (gathers(problem)) add(mm::pack_launch(own_rows_in(problem)));
+  if (gathers(problem) && !stay_in_place(problem, product)) add(mm::pack_launch(own_rows_in(problem)));
   for (const runtime::Launch& launch : product.launches) add(launch);
   if (gathers(problem)) {
     add(mm::pack_launch(all_rows_out(problem)));
@@ -232,8 +244,14 @@ void launch(const Fused& problem, const runtime::Plan& plan, runtime::Stream& st
   const MeetArguments meeting{group, problem.signature};
   run(meet_launch(), meeting);
   if (gathers(problem)) {
-    const mm::PackArguments in = own_rows_in(problem);
-    run(mm::pack_launch(in), in);
+    uint8_t*& own_shard = product.fusion.exchange.own_shard;
+    if (stay_in_place(problem, plan)) {
+      own_shard = static_cast<uint8_t*>(problem.given.a.data);
+    } else {
+      const mm::PackArguments in = own_rows_in(problem);
+      run(mm::pack_launch(in), in);
+      own_shard = in.jobs[0].to;
+    }
     mm::launch(product, plan, stream, workspace);
     mm::PackArguments out = all_rows_out(problem);
     out.failed = &group.own()->failed;
