@@ -261,8 +261,10 @@ def test_box_copies(check, case, swizzle):
     image[shared_offset // 2 :][: len(copied)] = copied
 
     view = TensorMap(sizes, tuple(2 * stride for stride in strides), box, swizzle)
-    probe = Probe("box_copy", shared_bytes=8200, settings=(*at, 2 * len(copied), shared_offset), map=view)
-    check(probe, given, swizzled(image, swizzle).view(-1, 64))
+    settings = (*at, 2 * len(copied), shared_offset)
+    for streams in ("false", "true"):
+        probe = Probe(f"box_copy<{streams}>", shared_bytes=8200, settings=settings, map=view)
+        check(probe, given, swizzled(image, swizzle).view(-1, 64))
 
 
 @pytest.mark.parametrize("swizzle", [64, 128])

@@ -25,6 +25,11 @@ SharedAddress in_member(const char* instruction, int member, SharedAddress addre
 void await_kernel_ahead() {}
 void admit_kernel_behind() {}
 
+int peek(const int* address) {
+  emulator::check_global("peek", address, sizeof(int), alignof(int));
+  return *address;
+}
+
 void prefetch_global(const void* address, int bytes) {
   constexpr int chunk = 16;
   emulator::check_global("prefetch_global", address, bytes, chunk);

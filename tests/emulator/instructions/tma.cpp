@@ -186,6 +186,18 @@ void fence_async_proxy() {
 
 void prefetch_tensor_map(const TensorMap& map) { emulator::decode("prefetch_tensor_map", map); }
 
+void prefetch_box(const TensorMap& map, const int (&at)[5]) {
+  const emulator::TiledTensor tensor = emulator::decode_for_box("prefetch_box", map, at, 0);
+  for (int chunk = 0; chunk < emulator::box_chunks(tensor); ++chunk) {
+    const emulator::ChunkCopy copy = emulator::source_of(tensor, at, chunk);
+    if (copy.bytes != 0) Block::current().global.check("prefetch_box", copy.from, copy.bytes, emulator::chunk_bytes);
+  }
+}
+
+void stream_box(SharedAddress to, const TensorMap& map, const int (&at)[5], SharedAddress barrier) {
+  copy_box(to, map, at, barrier);
+}
+
 void copy_box(SharedAddress to, const TensorMap& map, const int (&at)[5], SharedAddress barrier) {
   Block& block = Block::current();
   const emulator::TiledTensor tensor = emulator::decode_for_box("copy_box", map, at, to);

@@ -38,7 +38,7 @@ WARPFIT_DEVICE void copy_in_turn(const Arguments& arguments) {
   ptx::prefetch_global(arguments.input, 4 * warp_size);
   ptx::await_kernel_ahead();
   ptx::admit_kernel_behind();
-  arguments.write(ptx::thread_index(), arguments.read<uint32_t>(ptx::thread_index()));
+  arguments.write(ptx::thread_index(), ptx::peek(reinterpret_cast<const int*>(arguments.input) + ptx::thread_index()));
 }
 
 /// The second warp writes a number after some microseconds, and the first waits for it. Gives the flag, the number,

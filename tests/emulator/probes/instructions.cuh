@@ -181,6 +181,7 @@ WARPFIT_DEVICE void warp_product(const Arguments& arguments) {
 }
 
 /// Settings: the box's five coordinates, its bytes, and its offset in shared memory. Gives the first 8 KiB there.
+template <bool Streams = false>
 WARPFIT_DEVICE void box_copy(const Arguments& arguments) {
   constexpr int chunks = 512;
   const int* settings = arguments.settings;
@@ -194,7 +195,12 @@ WARPFIT_DEVICE void box_copy(const Arguments& arguments) {
     const int at[5] = {settings[0], settings[1], settings[2], settings[3], settings[4]};
     ptx::prefetch_tensor_map(arguments.map);
     ptx::barrier_arrive_expecting(barrier, settings[5]);
-    ptx::copy_box(ptx::shared_base() + settings[6], arguments.map, at, barrier);
+    if constexpr (Streams) {
+      ptx::prefetch_box(arguments.map, at);
+      ptx::stream_box(ptx::shared_base() + settings[6], arguments.map, at, barrier);
+    } else {
+      ptx::copy_box(ptx::shared_base() + settings[6], arguments.map, at, barrier);
+    }
   }
   ptx::barrier_wait(barrier, 0);
   for (int chunk = ptx::thread_index(); chunk < chunks; chunk += 32) {

@@ -8,6 +8,7 @@ namespace warpfit::ptx {
 
 WARPFIT_NEEDS_SM_90 void await_kernel_ahead();
 WARPFIT_NEEDS_SM_90 void admit_kernel_behind();
+WARPFIT_NEEDS_SM_90 int peek(const int* address);
 WARPFIT_NEEDS_SM_90 void prefetch_global(const void* address, int bytes);
 
 }  // namespace warpfit::ptx
