@@ -73,16 +73,27 @@ def test_every_call_fits_every_device():
             assert kernel["shared_bytes"] <= device["shared_bytes_per_block"], context
 
 
-def test_binaries_do_not_depend_on_batch_capacity_or_page_size():
+def test_the_binaries_of_decoding_do_not_depend_on_batch_capacity_or_page_size():
+    """But for whether TMA's boxes fit the pages."""
     rng = random.Random(0)
     for device in list(PROFILES) * 20:
-        settings, other = draw_settings(rng) | {"page_size": 16}, draw_settings(rng)
-        changes = {"batch": other["batch"], "capacity": other["capacity"] + 1024, "page_size": rng.randint(1, 999)}
+        unit, other = rng.choice([1, 16]), draw_settings(rng)
+        settings = draw_settings(rng) | {"queries": 1, "heads": (2 * rng.randint(1, 16), 2), "page_size": 3 * unit}
+        page_size = unit * rng.randrange(3, 99, 2)
+        changes = {"batch": other["batch"], "capacity": other["capacity"] + 1024, "page_size": page_size}
         first, second = (
             [kernel["config"] for kernel in plan(device, **each)["kernels"][:2]]
-            for each in (settings, settings | changes)
+            for each in (settings | {"capacity": 1024}, settings | changes)
         )
-        assert first == second or first[1].split("{")[0] != second[1].split("{")[0]  # Or the other family serves.
+        assert first == second
+
+
+def test_little_work_takes_lower_blocks_of_rows():
+    def config(**settings):
+        return plan("a100", queries=32, **settings)["kernels"][1]["config"]
+
+    assert ".row_tiles = 2" in config(batch=32, capacity=8192)
+    assert ".row_tiles = 1" in config(batch=1, capacity=4096)
 
 
 @pytest.mark.parametrize("profile", ["t4", "a6000", "h100"])
@@ -95,8 +106,9 @@ def test_one_long_sequence_fills_the_gpu_and_a_vast_batch_is_not_split(profile):
     assert large["workspace_bytes"] == 0
 
 
-def test_hopper_takes_a_prompt_that_fills_it_and_says_why_not_another():
+def test_hopper_takes_a_prompt_that_fills_it_or_is_short_and_says_why_not_another():
     assert plan("h100", batch=2, queries=512, page_size=16)["kernels"][1]["name"] == "attention_cache_hopper"
+    assert plan("h100", batch=1, queries=64, capacity=256)["kernels"][1]["name"] == "attention_cache_hopper"
     for words, change in {
         "fill the GPU": {"queries": 8},
         "multiple of 8": {"page_size": 4},

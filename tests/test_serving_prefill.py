@@ -1,4 +1,4 @@
-"""The Hopper kernel of `attention_with_cache`. It is pinned, because it would take only calls that fill the GPU."""
+"""The Hopper kernel of `attention_with_cache`. It is pinned, because few of these calls would fill the GPU."""
 
 import random
 
@@ -54,7 +54,14 @@ def test_pages_behind_a_window_are_not_read(target):
 
 
 def test_there_may_be_more_tiles_than_multiprocessors(target):
-    check_call(make_call(Inputs(target), [3, 140, 17], 144, heads=(48, 2), page_size=16))
+    for new in (0, 1):  # Their counter is zeroed by the appending kernel, if there is one.
+        check_call(make_call(Inputs(target), [3, 140, 17], 144, new=new, heads=(48, 2), page_size=16))
+
+
+def test_a_bad_page_is_found_after_tiles_of_the_same_row_that_did_not_see_it(target):
+    call = make_call(Inputs(target), [20, 140, 20], 144, heads=(144, 1), page_size=16, cache_rows=[0, 0, 0])
+    call["page_table"][0, 8] = -1
+    assert_fault(target, call, "gives sequence 1 a page")
 
 
 @pytest.mark.sanitize

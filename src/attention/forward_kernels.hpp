@@ -32,7 +32,8 @@ extern const runtime::KernelSource mask_summary;
 [[nodiscard]] std::string print_forward(const runtime::Kernel& kernel);
 
 /// What the exact Hopper kernel would be compiled with, if the problem's sequences were packed.
-[[nodiscard]] ForwardConfig packed_hopper_config(Problem problem, const runtime::DeviceInfo& device);
+[[nodiscard]] ForwardConfig packed_hopper_config(Problem problem, const runtime::DeviceInfo& device,
+                                                 const runtime::Pin& pin);
 
 [[nodiscard]] inline BlockList query_blocks(const Packed& packed, const ForwardConfig& config) {
   return {packed, Side::queries, config.block_queries()};

@@ -290,10 +290,11 @@ ForwardEstimate estimate_forward(const Problem& problem, const DeviceInfo& devic
   return {config, workload.time(workload.best_cut()) * slots / device.sm_count};
 }
 
-ForwardConfig packed_hopper_config(Problem problem, const DeviceInfo& device) {
+ForwardConfig packed_hopper_config(Problem problem, const DeviceInfo& device, const Pin& pin) {
   problem.packed.emplace();
   const ForwardConfig config = base_config(problem, device, Family::hopper, Precision::exact);
   ForwardConfig fitted = fit_hopper(config, device, std::max(config.head_size, config.value_size) <= 96 ? 12 : 8);
+  fitted = tune_hopper(fitted, device, pin);
   fitted.stored_columns = 0;
   return fitted;
 }

@@ -14,11 +14,15 @@ inline constexpr int small_kernel_threads = 256;
 /// What starting and ending a part is taken to cost, in steps of keys. The smallest share is a step more.
 inline constexpr int gap_steps = 3;
 
+/// The keys that the attending kernel copies by TMA at once. They must lie in one page.
+inline constexpr int box_keys = 16;
+
 struct AppendConfig {
   Element element = Element::float16;
   Element cache_element = Element::float16;
   Element table_element = Element::float16;
   int paged = 0;
+  int run = 1;  // The columns of one load or store: 8 where all tensors allow it, and else 1.
 };
 
 struct AppendArguments {
@@ -28,7 +32,11 @@ struct AppendArguments {
   Matrices q, k, v;
   Matrices rotated_q;
   Store keys, values;
-  int rotated_queries;  // For each sequence: all, or none.
+  tile::Divisor heads, key_heads;
+  tile::Divisor lines;  // Heads of tokens, for each sequence,
+  int query_lines;      // and those of them that are q's: all of its, or none.
+  int lane_bits;        // Two to this power is the threads that share a line.
+  int* tiles_taken;     // The Hopper kernel's counter, to be zeroed, or null.
   FaultWord* fault;
 };
 
@@ -47,6 +55,7 @@ struct AttendConfig {
   int warp_keys = 16;
   int stages = 1;
   int paged = 0;
+  int boxes = 0;  // Keys and values come by TMA, whatever `copy` says.
   tile::Copy copy = tile::Copy::async;
   ScoreConfig scores;
 
@@ -63,15 +72,23 @@ struct AttendConfig {
 struct AttendStorage {
   int keys;
   int values;
-  int faults;  // A word for each warp, after the records.
+  int faults;    // A word for each warp, after the records.
+  int barriers;  // With boxes, a pipeline's for each warp.
   int end;
 
   WARPFIT_HOST_DEVICE constexpr explicit AttendStorage(const AttendConfig& config)
       : keys(config.block_rows() * config.head_size * 2),
         values(keys + config.stages * config.step_bytes(config.head_size)),
         faults(config.key_warps * config.block_rows() * record_bytes(config.value_size)),
-        end(max(values + config.stages * config.step_bytes(config.value_size), faults + 4 * config.warps())) {}
+        barriers(max(values + config.stages * config.step_bytes(config.value_size), faults + 8 * config.warps())),
+        end(barriers + config.boxes * config.warps() * tile::pipeline_barrier_bytes(config.stages)) {}
 };
+
+template <AttendConfig Config>
+WARPFIT_HOST_DEVICE constexpr AttendStorage storage_of() {
+  constexpr AttendStorage offsets(Config);
+  return offsets;
+}
 
 /// The shares (split.cuh) that hold some of one sequence's keys.
 struct alignas(8) Parts {
@@ -99,6 +116,11 @@ struct Results {
 };
 
 struct AttendArguments {
+  // With boxes:
+  TensorMap k{}, v{};        // Ragged maps of all the cache's slots in a line,
+  int page_step = 0;         // on which pages start this far apart.
+  int prefetched_steps = 0;  // At most.
+
   Shape shape;
   Scoring scoring;
   Directory directory;
@@ -112,11 +134,16 @@ struct AttendArguments {
   FaultWord* fault;
 };
 
+struct PrefillConfig {
+  ForwardConfig forward;
+  int box_rows = 0;  // Divides a block of keys, and a page.
+  int paged = 0;
+};
+
 /// The maps of k and v are ragged ones, of all the cache's slots in a line.
 struct PrefillArguments : HopperForwardArguments {
   Directory directory;
   int page_step;  // From the start of a page to that of the next on that line.
-  int box_rows;   // Divides a block of keys, and a page.
   FaultWord* fault;
 };
 

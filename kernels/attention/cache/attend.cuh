@@ -4,10 +4,14 @@
 // a sequence at a time. Its warps form a grid. With few rows they all hold the same rows and share out each step's
 // keys; with many, as when a prompt is fed in chunks, each holds its own rows and sees all the keys.
 //
+// Keys come through one of two streams: by TMA where the GPU, the pages and the tiling allow (box_stream.cuh), and
+// else by the threads' own copies (key_stream.cuh).
+//
 // Each warp keeps its own softmax, so the only barriers in the loop are the stream's. After a sequence the warps leave
 // their records in shared memory, over the tiles, and the block merges them.
 #pragma once
 
+#include "kernels/attention/cache/box_stream.cuh"
 #include "kernels/attention/cache/float8_products.cuh"
 #include "kernels/attention/cache/key_stream.cuh"
 #include "kernels/attention/cache/packed_rows.cuh"
@@ -108,8 +112,11 @@ WARPFIT_DEVICE void merge_warps(const AttendArguments& arguments, const Assignme
   }
 }
 
-template <AttendConfig Config>
-WARPFIT_DEVICE void attend_part(const AttendArguments& arguments, const Assignment& work, const Part& part) {
+/// Also moves the share on: with boxes while the first keys are on their way, but the other stream and the taller
+/// tilings have no registers for two parts.
+template <AttendConfig Config, typename Stream>
+WARPFIT_DEVICE void attend_part(const AttendArguments& arguments, const Assignment& work, Share<Config>& share,
+                                Stream& stream) {
   using tile::Sum;
   constexpr Element type = product_element<Config>;
   constexpr bool scaled = type != Config.cache_element;
@@ -117,6 +124,7 @@ WARPFIT_DEVICE void attend_part(const AttendArguments& arguments, const Assignme
 
   const Shape& shape = arguments.shape;
   const Scoring& scoring = arguments.scoring;
+  const Part part = share.part();
   const int batch = part.batch;
   const CachedSequence& sequence = part.sequence;
   const Band band(shape.queries, sequence.keys, scoring.reach);
@@ -130,10 +138,11 @@ WARPFIT_DEVICE void attend_part(const AttendArguments& arguments, const Assignme
                            queries.own_column() * arguments.q.column_stride;
     return tile::GlobalRow{tile::element_at<Config.element>(arguments.q.data, offset), row < work.rows.count};
   });
-  const Slots slots{sequence.row, work.key_head, {sequence.first + keys.begin, sequence.first + keys.end}};
-  KeyStream<Config> stream(arguments, shared + storage.keys, shared + storage.values, slots, work.first_column);
-  // The stream's first wait and barrier cover the queries too.
-  if constexpr (query_copy<Config> != tile::Copy::async) queries.finish();
+  stream.open(arguments, slots_of(sequence, keys));
+  if constexpr (Config.boxes != 0) share.advance(arguments);
+  // A KeyStream's first wait and barrier cover the queries too.
+  if constexpr (Config.boxes != 0 || query_copy<Config> != tile::Copy::async) queries.finish();
+  if constexpr (Config.boxes != 0) ptx::sync_block();
 
   const int warp = tile::warp_index();
   const int key_warp = warp % Config.key_warps;
@@ -151,26 +160,26 @@ WARPFIT_DEVICE void attend_part(const AttendArguments& arguments, const Assignme
   output.clear();
 
   for (int first_key = keys.begin; first_key < keys.end; first_key += Config.block_keys()) {
-    const int stage = stream.advance(arguments);
+    stream.advance(arguments);
 
     tile::Accumulator<Config.row_tiles, Config.warp_keys> scores;
     scores.clear();
-    if constexpr (const auto step_keys = stream.keys.tile(stage).from_row(own_keys); Config.float8()) {
+    if constexpr (const auto step_keys = stream.keys().from_row(own_keys); Config.float8()) {
       add_float8_scores(scores, own_queries, step_keys);
     } else {
       tile::multiply_add<type, Sum::along_rows>(scores, tile::SharedOperand(own_queries), step_keys);
     }
-    if constexpr (scaled) scores.scale(score_scale * stream.keys.loader.scale());
+    if constexpr (scaled) scores.scale(score_scale * stream.key_scale());
     scorer.apply(scores, scoring, first_key + own_keys);
     softmax.absorb(scores).apply(output);
 
     // The output counts in units of v's scale.
-    if (const int growth = stream.values.loader.growth(); growth > 0) {
+    if (const int growth = stream.value_growth(); growth > 0) {
       output.scale(ptx::exp2(static_cast<float>(-growth)));
     }
     tile::Operand<Config.row_tiles, Config.warp_keys> weights;
     tile::narrow<type>(weights, scores);
-    if constexpr (const auto step_values = stream.values.tile(stage).from_row(own_keys); Config.float8()) {
+    if constexpr (const auto step_values = stream.values().from_row(own_keys); Config.float8()) {
       add_float8_values(output, weights, step_values);
     } else {
       tile::multiply_add<type, Sum::down_columns>(output, weights, step_values);
@@ -178,7 +187,7 @@ WARPFIT_DEVICE void attend_part(const AttendArguments& arguments, const Assignme
   }
   stream.close();
 
-  if constexpr (scaled) output.scale(stream.values.loader.scale() * descale(arguments.values));
+  if constexpr (scaled) output.scale(stream.value_scale() * descale(arguments.values));
   leave_records<Config>(work.rows.count, key_warp, first_row, softmax, output);
   const Fault own_fault = ptx::any_lane(stream.met_bad_page()) ? Fault::cache_page : sequence.fault;
   if (tile::lane_index() == 0) {
@@ -194,16 +203,47 @@ WARPFIT_DEVICE void attend_part(const AttendArguments& arguments, const Assignme
   if (arguments.shares != 0 && is_first && ptx::thread_index() == 0) {
     ptx::store_global(arguments.results.parts + batch, part.parts);
   }
+  if constexpr (Config.boxes == 0) share.advance(arguments);
+}
+
+/// Waits for the kernel's turn. Working out a share takes a microsecond, so where the kernel may have started early, it
+/// does that first, and afterwards only checks that the index data has stayed as it was.
+template <AttendConfig Config, typename Stream>
+WARPFIT_DEVICE Share<Config> share_in_turn(const AttendArguments& arguments, const Assignment& work,
+                                           const Stream& stream) {
+  if constexpr (target_has<Feature::tensor_copy>) {
+    if (Config.boxes != 0 || Share<Config>::holds_all(arguments)) {
+      const Share<Config> guess(arguments, work.share, PeekIndex{});
+      if constexpr (Config.boxes != 0) {
+        if (guess.has_part()) stream.prefetch(arguments, slots_of(guess.part().sequence, guess.part().keys));
+      }
+      tile::take_turn_in_stream();
+      if (guess.stands(arguments)) return guess;
+    } else {
+      tile::take_turn_in_stream();
+    }
+  }
+  return {arguments, work.share, LoadIndex{}};
+}
+
+template <AttendConfig Config, typename Stream>
+WARPFIT_DEVICE void attend_share(const AttendArguments& arguments) {
+  const Assignment work = assignment<Config>(arguments);
+  Stream stream(arguments, work.key_head, work.first_column);
+  for (auto share = share_in_turn<Config>(arguments, work, stream); share.has_part();) {
+    attend_part<Config>(arguments, work, share, stream);
+    // The next part's keys will overwrite the records.
+    if constexpr (Config.boxes != 0) ptx::fence_async_proxy();
+    ptx::sync_block();
+  }
 }
 
 template <AttendConfig Config>
 WARPFIT_DEVICE void attend(const AttendArguments& arguments) {
-  const Assignment work = assignment<Config>(arguments);
-  tile::take_turn_in_stream();
-  Share<Config.block_keys()> share(arguments, work.share);
-  for (Part part; share.take(arguments, part);) {
-    attend_part<Config>(arguments, work, part);
-    ptx::sync_block();  // The records have been read.
+  if constexpr (Config.boxes != 0) {
+    attend_share<Config, BoxStream<Config>>(arguments);
+  } else {
+    attend_share<Config, KeyStream<Config>>(arguments);
   }
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "kernels/attention/cache/sequences.hpp"
+#include "kernels/features.hpp"
+#include "kernels/ptx/launch_order.cuh"
 #include "kernels/ptx/memory.cuh"
 #include "kernels/tile/elements.cuh"
 
@@ -9,6 +11,11 @@ namespace warpfit::attn::cache {
 
 struct LoadIndex {
   WARPFIT_DEVICE int operator()(const int* address) const { return ptx::load_global<int>(address); }
+};
+
+/// Reads ahead of the kernel's turn in its stream, so the value may be out of date.
+struct PeekIndex {
+  WARPFIT_DEVICE int operator()(const int* address) const { return ptx::peek(address); }
 };
 
 WARPFIT_DEVICE float load_descale(const Store& store, int batch, int key_head) {

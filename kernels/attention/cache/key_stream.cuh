@@ -16,9 +16,12 @@ namespace warpfit::attn::cache {
 /// Which tokens to read.
 struct Slots {
   int row;
-  int key_head;
   Range range;
 };
+
+WARPFIT_DEVICE Slots slots_of(const CachedSequence& sequence, Range keys) {
+  return {sequence.row, {sequence.first + keys.begin, sequence.first + keys.end}};
+}
 
 /// Reads one side of the cache. The lanes that load the same rows share out the work of finding them.
 template <AttendConfig Config, int Columns, tile::Scales Rule>
@@ -27,7 +30,7 @@ class Reader {
   using Tile = tile::SharedTile<Config.block_keys(), Columns * bytes_of(Config.cache_element)>;
   using Loader = tile::Loader<Config.cache_element, Tile, Config.warps() * warp_size, Config.copy, Rule>;
 
-  WARPFIT_DEVICE explicit Reader(SharedAddress ring) : loader({ring}), ring_(ring) {}
+  WARPFIT_DEVICE Reader(SharedAddress ring, int key_head) : loader({ring}), ring_(ring), key_head_(key_head) {}
 
   [[nodiscard]] WARPFIT_DEVICE Tile tile(int stage) const { return {ring_ + stage * Tile::bytes}; }
 
@@ -50,8 +53,7 @@ class Reader {
       bad |= wanted != exists;
       const int place = directory.place_in_page<true>(slot);
       found_[i] =
-          exists ? reinterpret_cast<uint64_t>(at(tokens, tokens.offset(pages_[i], slots.key_head, place), first_column))
-                 : 0;
+          exists ? reinterpret_cast<uint64_t>(at(tokens, tokens.offset(pages_[i], key_head_, place), first_column)) : 0;
     }
     return bad;
   }
@@ -63,8 +65,8 @@ class Reader {
     loader.aim_at(tile(stage));
     if constexpr (Config.paged == 0) {
       const auto [first, end] = slots.range;
-      loader.start({at(tokens, tokens.offset(slots.row, slots.key_head, first), columns.begin), tokens.row_stride,
-                    stride, end - first, width});
+      loader.start({at(tokens, tokens.offset(slots.row, key_head_, first), columns.begin), tokens.row_stride, stride,
+                    end - first, width});
     } else {
       loader.start_rows(width, stride, [&](int pass) {
         const uint64_t row = ptx::shuffle(found_[pass / sharers], (tile::lane_index() & -sharers) + pass % sharers);
@@ -94,6 +96,7 @@ class Reader {
   }
 
   SharedAddress ring_;
+  int key_head_;
   int pages_[lookups];
   uint64_t found_[lookups];  // Addresses, or 0 for rows of zeros.
 };
@@ -102,30 +105,34 @@ class Reader {
 template <AttendConfig Config>
 class KeyStream {
  public:
-  WARPFIT_DEVICE KeyStream(const AttendArguments& arguments, SharedAddress keys_at, SharedAddress values_at,
-                           const Slots& slots, int first_column)
-      : keys(keys_at), values(values_at), slots_(slots), first_column_(first_column) {
+  WARPFIT_DEVICE KeyStream(const AttendArguments& /*arguments*/, int key_head, int first_column)
+      : keys_(ptx::shared_base() + storage_of<Config>().keys, key_head),
+        values_(ptx::shared_base() + storage_of<Config>().values, key_head),
+        key_head_(key_head),
+        first_column_(first_column) {}
+
+  WARPFIT_DEVICE void open(const AttendArguments& arguments, const Slots& slots) {
+    *this = KeyStream(arguments, key_head_, first_column_);
+    slots_ = slots;
     look_up(arguments);
 #pragma unroll 1
     for (int stage = 0; stage < max(Config.stages - 1, 1); ++stage) start(arguments, stage, find_step(arguments));
   }
 
-  /// Gives up the stage in use, and returns the one that now holds the next step.
-  WARPFIT_DEVICE int advance(const AttendArguments& arguments) {
+  /// Gives up the step in use, and waits for the next.
+  WARPFIT_DEVICE void advance(const AttendArguments& arguments) {
     const Slots step = find_step(arguments);
     if constexpr (Config.copy == tile::Copy::async) {
       ptx::wait_copies<2 * (Config.stages - 2)>();
       ptx::sync_block();
       start(arguments, stage_, step);
       stage_ = stage_ == Config.stages - 1 ? 0 : stage_ + 1;
-      return stage_;
     } else {
       ptx::sync_block();
-      keys.loader.finish();
-      values.loader.finish();
+      keys_.loader.finish();
+      values_.loader.finish();
       start(arguments, 0, step);
       ptx::sync_block();
-      return 0;
     }
   }
 
@@ -137,16 +144,21 @@ class KeyStream {
 
   [[nodiscard]] WARPFIT_DEVICE bool met_bad_page() const { return met_bad_page_; }
 
-  Reader<Config, Config.head_size, tile::Scales::independent> keys;
-  Reader<Config, Config.value_size, tile::Scales::never_fall> values;
+  [[nodiscard]] WARPFIT_DEVICE auto keys() const { return keys_.tile(stage_); }
+  [[nodiscard]] WARPFIT_DEVICE auto values() const { return values_.tile(stage_); }
+
+  /// Those of tile::Loader, for bf16 that becomes fp16.
+  [[nodiscard]] WARPFIT_DEVICE float key_scale() const { return keys_.loader.scale(); }
+  [[nodiscard]] WARPFIT_DEVICE float value_scale() const { return values_.loader.scale(); }
+  [[nodiscard]] WARPFIT_DEVICE int value_growth() const { return values_.loader.growth(); }
 
  private:
   static_assert(Config.copy == tile::Copy::async ? Config.stages >= 2 : Config.stages == 1);
 
   WARPFIT_DEVICE void look_up(const AttendArguments& arguments) {
     if constexpr (Config.paged != 0) {
-      keys.look_up(arguments.directory, slots_);
-      values.look_up(arguments.directory, slots_);
+      keys_.look_up(arguments.directory, slots_);
+      values_.look_up(arguments.directory, slots_);
     }
   }
 
@@ -156,19 +168,22 @@ class KeyStream {
     const Slots step = slots_;
     slots_.range.begin += Config.block_keys();
     if constexpr (Config.paged != 0) {
-      met_bad_page_ |= keys.find(arguments.directory, step, arguments.keys.tokens, 0);
-      values.find(arguments.directory, step, arguments.values.tokens, first_column_);
+      met_bad_page_ |= keys_.find(arguments.directory, step, arguments.keys.tokens, 0);
+      values_.find(arguments.directory, step, arguments.values.tokens, first_column_);
     }
     look_up(arguments);
     return step;
   }
 
   WARPFIT_DEVICE void start(const AttendArguments& arguments, int stage, const Slots& step) {
-    keys.start(stage, step, arguments.keys.tokens, {0, arguments.shape.head_size});
-    values.start(stage, step, arguments.values.tokens, {first_column_, arguments.shape.value_size});
+    keys_.start(stage, step, arguments.keys.tokens, {0, arguments.shape.head_size});
+    values_.start(stage, step, arguments.values.tokens, {first_column_, arguments.shape.value_size});
   }
 
-  Slots slots_;  // Those not yet started.
+  Reader<Config, Config.head_size, tile::Scales::independent> keys_;
+  Reader<Config, Config.value_size, tile::Scales::never_fall> values_;
+  Slots slots_{};  // Those not yet started.
+  int key_head_;
   int first_column_;
   int stage_ = Config.stages - 1;
   bool met_bad_page_ = false;

@@ -18,15 +18,15 @@ struct LoadUniformIndex {
 };
 
 /// The producer warp calls each function with all its lanes.
-template <ForwardConfig Config>
+template <PrefillConfig Config>
 class CacheFeed {
  public:
-  /// A block of keys, of which the rows from `row` up to `end` are seen.
+  /// A block of keys. Each lane speaks for the box with its number.
   struct Origin {
-    int row;
-    int end;
+    int row;  // The block's first key.
     int head;
-    int start;  // Of the box with the lane's number, on the line of slots.
+    int end;       // Of the rows to read, on the line of slots,
+    int existing;  // and how many they are.
   };
 
   WARPFIT_DEVICE explicit CacheFeed(const PrefillArguments& arguments) : arguments_(arguments) {}
@@ -37,13 +37,16 @@ class CacheFeed {
     const WorkTile work = common.schedule.at(index);
     const CachedSequence sequence = arguments_.directory.locate(work.batch, LoadUniformIndex{});
     const int queries = common.shape.queries;
-    const int first = work.block * Config.block_queries();
+    const int first = work.block * block_queries;
+    const Range seen =
+        Band(queries, sequence.keys, common.scoring.reach).keys_of_any({first, min(first + block_queries, queries)});
+    // Tiles come longest first, so most read no page that the one before did not.
+    const bool checked = sequence.row == row_ && seen.begin >= seen_.begin && seen.end <= seen_.end;
     row_ = sequence.row;
     first_slot_ = sequence.first;
-    seen_ = Band(queries, sequence.keys, common.scoring.reach)
-                .keys_of_any({first, min(first + Config.block_queries(), queries)});
+    seen_ = seen;
 
-    const Fault fault = sees_bad_page() ? Fault::cache_page : sequence.fault;
+    const Fault fault = !checked && sees_bad_page() ? Fault::cache_page : sequence.fault;
     if (fault == Fault::none) return {work, {0, queries, 0, sequence.keys}, Owner::sequence, true};
     tile::report(arguments_.fault, fault, work.batch);
     seen_ = {};
@@ -51,47 +54,49 @@ class CacheFeed {
   }
 
   [[nodiscard]] WARPFIT_DEVICE tile::BoxOrigin queries(const SequenceTile& work) const {
-    return {work.block * Config.block_queries(), work.head, work.batch};
+    return {work.block * block_queries, work.head, work.batch};
   }
 
   [[nodiscard]] WARPFIT_DEVICE Origin keys(const SequenceTile& work, int first_key) const {
     const Directory& directory = arguments_.directory;
-    const int key = first_key + tile::lane_index() * arguments_.box_rows;
-    int start = 0;
-    if (key < min(seen_.end, first_key + Config.block_keys) && key + arguments_.box_rows > seen_.begin) {
-      const int page = is_paged() ? directory.page_of<true>(row_, key, LoadIndex{}) : row_;
-      start = page * arguments_.page_step + directory.place_in_page<true>(first_slot_ + key);
-    }
-    return {max(seen_.begin - first_key, 0), seen_.end - first_key, work.key_head, start};
+    const int key = first_key + tile::lane_index() * box_rows;
+    const bool seen = tile::lane_index() < boxes && key + box_rows > seen_.begin;
+    const int existing = seen ? clamp(seen_.end - key, 0, box_rows) : 0;
+    const int page = existing > 0 ? directory.page_of<paged>(row_, key, LoadIndex{}) : 0;
+    const int start = page * arguments_.page_step + directory.place_in_page<paged>(first_slot_ + key);
+    return {first_key, work.key_head, existing > 0 ? start + existing : 0, existing};
   }
 
-  template <typename Tile>
-  WARPFIT_DEVICE void fill(tile::Pipeline<Tile, Config.stages>& pipeline, const TensorMap& map,
-                           const Origin& origin) const {
-    const int rows = arguments_.box_rows;
+  template <typename Tile, int Stages>
+  WARPFIT_DEVICE void fill(tile::Pipeline<Tile, Stages>& pipeline, const TensorMap& map, const Origin& origin) const {
     pipeline.fill_together([&](Tile to, SharedAddress barrier) {
-#pragma unroll 1
-      for (int box = 0, first = 0; first < Config.block_keys; ++box, first += rows) {
-        const int existing = first + rows <= origin.row ? 0 : clamp(origin.end - first, 0, rows);
-        const tile::BoxOrigin own = ragged_box(origin.head, ptx::shuffle(origin.start, box) + existing, existing);
-        if (ptx::elect_one()) tile::copy_tile(to.from_row(first), map, own, barrier);
+#pragma unroll 2  // More would spill, and less would starve the consumers.
+      for (int box = 0; box < boxes; ++box) {
+        const auto at = ragged_box(origin.head, ptx::shuffle(origin.end, box), ptx::shuffle(origin.existing, box));
+        if (ptx::elect_one()) tile::copy_tile(to.from_row(box * box_rows), map, at, barrier);
       }
     });
   }
 
  private:
-  [[nodiscard]] WARPFIT_DEVICE bool is_paged() const { return arguments_.directory.page_table.data != nullptr; }
+  static constexpr bool paged = Config.paged != 0;
+  static constexpr int block_queries = Config.forward.block_queries();
+  static constexpr int block_keys = Config.forward.block_keys;
+  static constexpr int box_rows = Config.box_rows;
+  static constexpr int boxes = block_keys / box_rows;
 
   /// Pages come without left padding here, so keys are slots.
   [[nodiscard]] WARPFIT_DEVICE bool sees_bad_page() const {
     const Directory& directory = arguments_.directory;
-    if (!is_paged() || seen_.empty()) return false;
+    if (!paged || seen_.empty()) return false;
+    // Each lane takes a run of entries, so that the first load brings nearly all of them into L1.
+    const int first = directory.page_size.quotient(seen_.begin);
     const int last = directory.page_size.quotient(seen_.end - 1);
+    const int run = (last - first) / warp_size + 1;
     bool bad = false;
 #pragma unroll 4
-    for (int column = directory.page_size.quotient(seen_.begin) + tile::lane_index(); column <= last;
-         column += warp_size) {
-      bad |= !directory.has_page(directory.entry(row_, column, LoadIndex{}));
+    for (int i = 0; i < run; ++i) {
+      bad |= !directory.has_page(directory.entry(row_, min(first + tile::lane_index() * run + i, last), LoadIndex{}));
     }
     return ptx::any_lane(bad);
   }
@@ -103,10 +108,10 @@ class CacheFeed {
   Range seen_{};
 };
 
-template <ForwardConfig Config>
+template <PrefillConfig Config>
 WARPFIT_DEVICE void prefill(const PrefillArguments& arguments) {
-  static_assert(Config.packed != 0);
-  run_hopper_forward<Config>(arguments, CacheFeed<Config>(arguments));
+  static_assert(Config.forward.packed != 0);
+  run_hopper_forward<Config.forward>(arguments, CacheFeed<Config>(arguments));
 }
 
 }  // namespace warpfit::attn::cache

@@ -91,25 +91,31 @@ WARPFIT_DEVICE void merge(const MergeArguments& arguments) {
   const int batch = token / shape.queries;
   const Place place{token % shape.queries, row % shape.heads, quad % (results.columns / 4) * 4};
 
+  const uint8_t* first_record = results.record(shape, 0, place.query, place.head);
+  const int64_t place_bytes = results.record(shape, 1, 0, 0) - results.records;
+
   tile::take_turn_in_stream();
   const Parts parts = batch < shape.batch ? ptx::load_global<Parts>(results.parts + batch) : Parts{0, 1};
   const int count = parts.count > 1 && place.column < shape.value_size ? parts.count : 0;
   if (!ptx::any_lane(count > 0)) return;
 
   Merged merged;
+#pragma unroll 1
   for (int first = own_part; first < count; first += batched * arguments.part_lanes) {
     RecordSlice loaded[batched];
 #pragma unroll
     for (int i = 0; i < batched; ++i) {
-      const int part = first + i * arguments.part_lanes;
-      if (part >= count) continue;
-      const uint8_t* record = results.record(shape, parts.place_of(part), place.query, place.head);
+      const int part = min(first + i * arguments.part_lanes, count - 1);
+      const uint8_t* record = first_record + parts.place_of(part) * place_bytes;
       loaded[i] = {ptx::load_global<Words<4>>(record + 4 * place.column),
                    ptx::load_global<float>(record + 4 * results.columns)};
     }
 #pragma unroll
-    for (int i = 0; i < batched; ++i) loaded[i].add_to(merged);
+    for (int i = 0; i < batched; ++i) {
+      if (first + i * arguments.part_lanes < count) loaded[i].add_to(merged);
+    }
   }
+#pragma unroll 1
   for (int lanes = 1; lanes < arguments.part_lanes; lanes *= 2) merged.add(from_lane_xor(merged, lanes));
   if (count > 0 && own_part == 0) store_result<Config.element>(results, shape, arguments.scoring, batch, place, merged);
 }

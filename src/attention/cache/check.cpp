@@ -187,6 +187,7 @@ core::Line describe(const Problem& problem) {
   core::Line text = describe(static_cast<const attn::Problem&>(problem));
   text.add(", from a cache of ", core::short_name(problem.cache_element));
   if (problem.paged) text.add(" in pages of ", directory.page_size.value);
+  if (problem.has_left_padding) text.add(", left-padded");
   if (directory.appended > 0) text.add(", appending ", directory.appended);
   if (problem.rotary.pairs > 0) text.add(", rotary");
   return text;

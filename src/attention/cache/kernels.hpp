@@ -16,6 +16,12 @@ extern const runtime::KernelSource attend_kernel;
 extern const runtime::KernelSource merge_kernel;
 extern const runtime::KernelSource prefill_kernel;
 
+inline constexpr int fewest_block_rows = 16;
+inline constexpr int blocks_per_sm = 2;  // Of the attending kernel, so that one streams while the other starts or ends.
+
+/// For each sequence and key head; see kernels/attention/cache/packed_rows.cuh.
+inline int packed_rows(const Shape& shape) { return shape.queries * (shape.heads / shape.key_heads); }
+
 /// How the attending kernel's blocks are laid out.
 struct Grid {
   int row_blocks;             // For each sequence and key head.
@@ -23,7 +29,7 @@ struct Grid {
   int record_columns;
 
   Grid(const Shape& shape, const AttendConfig& config)
-      : row_blocks(ceil_div(shape.queries * (shape.heads / shape.key_heads), config.block_rows())),
+      : row_blocks(ceil_div(packed_rows(shape), config.block_rows())),
         share_blocks(std::int64_t{row_blocks} * shape.key_heads * config.value_chunks),
         record_columns(config.value_chunks * config.value_size) {}
 };
@@ -33,6 +39,15 @@ int merging_lanes(const Shape& shape, int shares);
 
 /// The rows of q that are rotated into the workspace, for each sequence.
 inline int rotated_queries(const Problem& problem) { return problem.rotary.pairs > 0 ? problem.shape.queries : 0; }
+
+/// The heads of tokens that are rotated or appended for each sequence, and how threads share one.
+struct Lines {
+  std::int64_t of_queries;
+  std::int64_t all;
+  int lane_bits;
+
+  Lines(const Problem& problem, const AppendConfig& config);
+};
 
 /// Offsets in the workspace, where the rotated queries come first. Then, if keys are split, the parts and the records.
 /// The Hopper kernel has its counter of tiles in place of the parts.
@@ -53,9 +68,12 @@ Matrices queries_to_attend(const Problem& problem, void* workspace);
 /// Whether those queries and both caches can be read in chunks.
 bool reads_in_chunks(const Problem& problem);
 
-/// Adds the Hopper kernel to the plan, or says why not.
+/// Adds the Hopper kernel to the plan, or says why not. `rival_time` is the attending kernel's; see timing.hpp.
 std::optional<runtime::Refusal> plan_prefill(const Problem& problem, const runtime::DeviceInfo& device,
-                                             const runtime::Pin& pin, runtime::Plan& plan);
+                                             const runtime::Pin& pin, double rival_time, runtime::Plan& plan);
+
+/// Where that kernel counts the tiles taken, or null if each block has only one. It must be zero at the launch.
+int* tile_counter(const Problem& problem, const runtime::Launch& launch, void* workspace);
 void launch_prefill(const Problem& problem, const runtime::Launch& launch, runtime::Stream& stream, void* workspace);
 
 }  // namespace warpfit::attn::cache

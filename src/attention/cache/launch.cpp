@@ -5,6 +5,7 @@
 #include <string>
 
 #include "attention/cache/kernels.hpp"
+#include "attention/cache/slot_line.hpp"
 #include "attention/forward_kernels.hpp"
 #include "runtime/initializer.hpp"
 
@@ -12,6 +13,7 @@ namespace warpfit::attn::cache {
 namespace {
 
 using runtime::Initializer;
+using tile::Divisor;
 
 std::string print_append(const runtime::Kernel& kernel) {
   const auto config = kernel.config<AppendConfig>();
@@ -20,6 +22,7 @@ std::string print_append(const runtime::Kernel& kernel) {
       .field("cache_element", config.cache_element)
       .field("table_element", config.table_element)
       .field("paged", config.paged)
+      .field("run", config.run)
       .text();
 }
 
@@ -37,6 +40,7 @@ std::string print_attend(const runtime::Kernel& kernel) {
       .field("warp_keys", config.warp_keys)
       .field("stages", config.stages)
       .field("paged", config.paged)
+      .field("boxes", config.boxes)
       .field("copy", config.copy)
       .field("scores", print(config.scores))
       .text();
@@ -46,7 +50,9 @@ std::string print_merge(const runtime::Kernel& kernel) {
   return Initializer("MergeConfig").field("element", kernel.config<MergeConfig>().element).text();
 }
 
-void launch_append(const Problem& problem, const runtime::Launch& launch, runtime::Stream& stream, void* workspace) {
+void launch_append(const Problem& problem, const runtime::Launch& launch, runtime::Stream& stream, void* workspace,
+                   int* tiles_taken) {
+  const Lines lines(problem, launch.kernel.config<AppendConfig>());
   const AppendArguments arguments{.shape = problem.shape,
                                   .directory = problem.directory,
                                   .rotary = problem.rotary,
@@ -56,17 +62,31 @@ void launch_append(const Problem& problem, const runtime::Launch& launch, runtim
                                   .rotated_q = queries_to_attend(problem, workspace),
                                   .keys = problem.keys,
                                   .values = problem.values,
-                                  .rotated_queries = rotated_queries(problem),
+                                  .heads = Divisor::of(std::max(problem.shape.heads, 1)),
+                                  .key_heads = Divisor::of(problem.shape.key_heads),
+                                  .lines = Divisor::of(static_cast<int>(lines.all)),
+                                  .query_lines = static_cast<int>(lines.of_queries),
+                                  .lane_bits = lines.lane_bits,
+                                  .tiles_taken = tiles_taken,
                                   .fault = stream.fault_word()};
   stream.launch(launch, &arguments);
+}
+
+/// A quarter of L2 for all the blocks that run at once is what memory brings while the kernel waits for its turn.
+int prefetched_steps(const runtime::Launch& attend, const runtime::DeviceInfo& device) {
+  constexpr int most_steps = 8;
+  const auto config = attend.kernel.config<AttendConfig>();
+  const std::int64_t blocks = std::min<std::int64_t>(attend.blocks, std::int64_t{blocks_per_sm} * device.sm_count);
+  const std::int64_t step_bytes = blocks * config.step_bytes(config.head_size + config.value_size);
+  return static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(device.l2_bytes / 4, step_bytes), most_steps));
 }
 
 /// `merge` is null unless keys are split.
 void launch_attend(const Problem& problem, const runtime::Launch& attend, const runtime::Launch* merge,
                    runtime::Stream& stream, void* workspace) {
-  using tile::Divisor;
   const Shape& shape = problem.shape;
-  const Grid grid(shape, attend.kernel.config<AttendConfig>());
+  const auto config = attend.kernel.config<AttendConfig>();
+  const Grid grid(shape, config);
   const int shares = merge == nullptr ? 0 : static_cast<int>(attend.blocks / grid.share_blocks);
   Results results{.out = problem.out, .lse = problem.lse, .columns = grid.record_columns};
   if (merge != nullptr) {
@@ -74,18 +94,25 @@ void launch_attend(const Problem& problem, const runtime::Launch& attend, const 
     results.parts = reinterpret_cast<Parts*>(static_cast<std::uint8_t*>(workspace) + offsets.parts);
     results.records = static_cast<std::uint8_t*>(workspace) + offsets.records;
   }
-  const AttendArguments arguments{.shape = shape,
-                                  .scoring = problem.scoring,
-                                  .directory = problem.directory,
-                                  .q = queries_to_attend(problem, workspace),
-                                  .keys = problem.keys,
-                                  .values = problem.values,
-                                  .results = results,
-                                  .group = Divisor::of(shape.heads / shape.key_heads),
-                                  .key_heads = Divisor::of(shape.key_heads),
-                                  .row_blocks = Divisor::of(grid.row_blocks),
-                                  .shares = shares,
-                                  .fault = stream.fault_word()};
+  AttendArguments arguments{.shape = shape,
+                            .scoring = problem.scoring,
+                            .directory = problem.directory,
+                            .q = queries_to_attend(problem, workspace),
+                            .keys = problem.keys,
+                            .values = problem.values,
+                            .results = results,
+                            .group = Divisor::of(shape.heads / shape.key_heads),
+                            .key_heads = Divisor::of(shape.key_heads),
+                            .row_blocks = Divisor::of(grid.row_blocks),
+                            .shares = shares,
+                            .fault = stream.fault_word()};
+  if (config.boxes != 0) {
+    const SlotLine line(problem);
+    arguments.k = line.map_keys(stream, box_keys, config.head_size);
+    arguments.v = line.map_values(stream, box_keys, config.value_size);
+    arguments.page_step = line.page_step();
+    arguments.prefetched_steps = prefetched_steps(attend, stream.device());
+  }
   stream.launch(attend, &arguments);
   if (merge == nullptr) return;
   const MergeArguments merging{shape, problem.scoring, results, merging_lanes(shape, shares)};
@@ -124,6 +151,13 @@ const runtime::KernelSource merge_kernel{
     .starts_early = true,
 };
 
+Lines::Lines(const Problem& problem, const AppendConfig& config)
+    : of_queries(std::int64_t{rotated_queries(problem)} * problem.shape.heads),
+      all(of_queries + std::int64_t{2} * problem.directory.appended * problem.shape.key_heads) {
+  const int pieces = ceil_div(std::max({problem.shape.head_size, problem.shape.value_size, 1}), 2 * config.run);
+  lane_bits = std::bit_width(static_cast<unsigned>(pieces - 1));
+}
+
 int merging_lanes(const Shape& shape, int shares) {
   return std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(shares / shape.batch / 2))), warp_size);
 }
@@ -136,11 +170,21 @@ Matrices queries_to_attend(const Problem& problem, void* workspace) {
 }
 
 void launch(const Problem& problem, const runtime::Plan& plan, runtime::Stream& stream, void* workspace) {
-  const runtime::Launch* merge = plan.launches.back().kernel.source == &merge_kernel ? &plan.launches.back() : nullptr;
+  if (plan.launches.empty()) return;
+  const runtime::Launch& first = plan.launches.front();
+  const runtime::Launch& last = plan.launches.back();
+  const bool prefills = last.kernel.source == &prefill_kernel;
+  int* counter = prefills ? tile_counter(problem, last, workspace) : nullptr;
+  // Clearing between the two kernels would keep the second from starting early.
+  if (first.kernel.source == &append_kernel) {
+    launch_append(problem, first, stream, workspace, counter);
+  } else if (counter != nullptr) {
+    stream.clear(counter, sizeof(int));
+  }
+  if (prefills) launch_prefill(problem, last, stream, workspace);
   for (const runtime::Launch& step : plan.launches) {
-    if (step.kernel.source == &append_kernel) launch_append(problem, step, stream, workspace);
-    if (step.kernel.source == &prefill_kernel) launch_prefill(problem, step, stream, workspace);
-    if (step.kernel.source == &attend_kernel) launch_attend(problem, step, merge, stream, workspace);
+    if (step.kernel.source != &attend_kernel) continue;
+    launch_attend(problem, step, &step == &last ? nullptr : &last, stream, workspace);
   }
 }
 
