@@ -131,4 +131,22 @@ std::vector<Candidate> find_candidates(const Planner& planner, const DeviceInfo&
   return found;
 }
 
+std::optional<Plan> find_plan_within(std::size_t workspace_bytes, const Planner& planner, const DeviceInfo& device) {
+  const Plan untuned = planner(Pin());
+  std::vector<std::string> kernels = Menu("", planner).kernels();
+  std::ranges::stable_partition(kernels, [&](const std::string& kernel) {
+    return std::ranges::any_of(untuned.launches,
+                               [&](const Launch& launch) { return launch.kernel.source->name == kernel; });
+  });
+  for (const std::string& kernel : kernels) {
+    std::vector<std::string> choices = Menu(kernel, planner).extensions(kernel);
+    choices.insert(choices.begin(), kernel);
+    for (const std::string& choice : choices) {
+      auto plan = plan_choice(choice, planner, device);
+      if (plan && plan->workspace_bytes <= workspace_bytes) return plan;
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace warpfit::runtime

@@ -5,6 +5,7 @@
 // give no plan but one that the search would have tried.
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <optional>
 #include <string>
@@ -33,5 +34,9 @@ struct Candidate {
 
 /// The untuned plan, and then the others, each once, those that need the fewest settings first.
 std::vector<Candidate> find_candidates(const Planner& planner, const DeviceInfo& device);
+
+/// A plan that needs no more workspace than this, if one setting or another kernel gives one. The untuned plan's
+/// kernels are tried first.
+std::optional<Plan> find_plan_within(std::size_t workspace_bytes, const Planner& planner, const DeviceInfo& device);
 
 }  // namespace warpfit::runtime

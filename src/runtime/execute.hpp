@@ -14,6 +14,7 @@
 
 #include "core/errors.hpp"
 #include "core/line.hpp"
+#include "runtime/candidates.hpp"
 #include "runtime/explanation.hpp"
 #include "runtime/log.hpp"
 #include "runtime/platform.hpp"
@@ -38,6 +39,10 @@ concept Problem = requires(const P& problem, const DeviceInfo& device, const Pla
 // clang-format on
 
 inline constexpr std::size_t workspace_alignment = 256;
+
+inline std::size_t given_bytes(const Execution& execution) {
+  return execution.workspace == nullptr ? 0 : execution.workspace_bytes;
+}
 
 inline Pin current_pin() { return Pin(environment("WARPFIT_KERNEL")); }
 
@@ -88,9 +93,12 @@ std::size_t workspace_bytes(const P& problem) {
   });
 }
 
-/// Runs the problem and returns 0, or does nothing and returns the workspace that it needs, if it has less.
+/// What a call does whose plan needs more workspace than it was given.
+enum class Shortage : std::uint8_t { report, make_do };
+
+/// Runs the problem and returns 0, or does nothing and returns the workspace that it needs, if it has too little.
 template <Problem P>
-[[nodiscard]] std::size_t try_run(const P& problem, const Execution& execution) {
+[[nodiscard]] std::size_t try_run(const P& problem, const Execution& execution, Shortage shortage = Shortage::report) {
   return core::naming_errors(P::operation, [&]() -> std::size_t {
     if (!problem.without_data.empty()) {
       core::reject(P::operation, problem.without_data, " has elements but no data; only planning takes a null pointer");
@@ -107,15 +115,19 @@ template <Problem P>
 
     Gpu& device = gpu(problem.device.index);
     const Fit& fit = device.current_fit();
-    const Plan planned = choose_plan(problem, fit.device);
+    Plan planned = choose_plan(problem, fit.device);
     if (planned.launches.empty()) return 0;
-    if (planned.workspace_bytes != 0) {
-      if (execution.workspace == nullptr || execution.workspace_bytes < planned.workspace_bytes) {
-        return planned.workspace_bytes;
-      }
-      if (reinterpret_cast<std::uintptr_t>(execution.workspace) % workspace_alignment != 0) {
-        core::reject(P::operation, "the workspace's address must be a multiple of ", workspace_alignment);
-      }
+    if (planned.workspace_bytes > given_bytes(execution)) {
+      if (shortage == Shortage::report || !current_pin().name().empty()) return planned.workspace_bytes;
+      const auto leaner = find_plan_within(given_bytes(execution), planner_of(problem, fit.device), fit.device);
+      if (!leaner) return planned.workspace_bytes;
+      warn_once(
+          core::concat(P::operation, " runs a slower plan for lack of workspace; workspace_bytes() gives the size"));
+      planned = *leaner;
+    }
+    if (planned.workspace_bytes != 0 &&
+        reinterpret_cast<std::uintptr_t>(execution.workspace) % workspace_alignment != 0) {
+      core::reject(P::operation, "the workspace's address must be a multiple of ", workspace_alignment);
     }
     Stream stream(device, fit, execution.stream, planned.launches);
     stream.raise_fault();
@@ -125,11 +137,12 @@ template <Problem P>
   });
 }
 
+/// A program may have sized its workspace for the plans of an earlier release, so this makes do where it can.
 template <Problem P>
 void run(const P& problem, const Execution& execution) {
-  if (const std::size_t needed = try_run(problem, execution)) {
-    core::reject(P::operation, "the workspace has ", execution.workspace == nullptr ? 0 : execution.workspace_bytes,
-                 " bytes and this call needs ", needed, "; workspace_bytes() gives the size");
+  if (const std::size_t needed = try_run(problem, execution, Shortage::make_do)) {
+    core::reject(P::operation, "the workspace has ", given_bytes(execution), " bytes and this call needs ", needed,
+                 "; workspace_bytes() gives the size");
   }
 }
 

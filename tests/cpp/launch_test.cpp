@@ -218,6 +218,19 @@ TEST_F(Launching, ChecksTheWorkspace) {
   EXPECT_THAT([&] { call(memory.workspace.data() + 16, needed); }, is_rejected_with("multiple of 256"));
 }
 
+TEST_F(Launching, MakesDoWithoutAWorkspaceThatOnlyBuysSpeed) {
+  constexpr int keys = 4096;
+  std::vector<std::uint16_t> ones(std::size_t{keys} * head_size, one);
+  admit(ones.data(), ones.size() * sizeof(one), t4);
+  AttentionTensors tensors = place(memory, t4);
+  tensors.k = tensors.v = Tensor::contiguous(ones.data(), DataType::float16, device(t4), {1, keys, 1, head_size});
+  ASSERT_GT(workspace_bytes(tensors), 0U);
+  ::testing::internal::CaptureStderr();
+  attention(tensors);
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(), ::testing::HasSubstr("a slower plan for lack of workspace"));
+  EXPECT_THAT(memory.out, ::testing::Each(one));
+}
+
 TEST_F(Launching, HoldsALaunchToTheImitatedLimits) {
   runtime::Gpu& gpu = runtime::gpu(device(h100).index);
   const runtime::Fit fit = runtime::fit(runtime::find_profile("t4").device, gpu.info(), runtime::Nvrtc(library).info());
