@@ -10,8 +10,10 @@ import torch
 
 import warpfit
 from support import aqlm
+from support.gradients import normal_like
 from support.inputs import amid_nans
 from support.views import spread
+from warpfit import _operator
 
 HALF = torch.float16
 UNUSUAL = [(3, 5, 3, 2), (2, 12, 4)]
@@ -134,16 +136,45 @@ def test_bf16_keeps_its_range_where_it_holds_products_or_weights(target, rows, p
 
 
 @pytest.mark.targets("emulated-h100", "gpu")
-@pytest.mark.parametrize("entry_scale", [2.0**-8, 2.0**12])
-def test_two_rows_of_a_table_keep_their_own_ranges(target, entry_scale, monkeypatch):
+@pytest.mark.parametrize(
+    ("entries", "scale", "row_sizes", "outlier"),
+    [
+        pytest.param(2.0**-13, 2.0**8, (2.0**11, 2.0**-9), 1, id="unlike-rows"),
+        pytest.param(10, 2.0**-12, (1e4, 1), 1, id="products-overflow"),
+        pytest.param(10, 2.0**-10, (1, 1), 1e4, id="one-massive-activation"),
+        pytest.param(1e4, 2.0**-20, (1e4, 1e2), 1, id="largest-entries"),
+        pytest.param(1e-3, 2.0**14, (1e-4, 1e-6), 1, id="products-underflow"),
+    ],
+)
+def test_two_rows_of_a_table_keep_their_own_ranges(target, entries, scale, row_sizes, outlier, monkeypatch):
+    """Entries and inputs are normal, with these deviations."""
     monkeypatch.setenv("WARPFIT_KERNEL", "table")
     layer = aqlm.random_layer("2x8", 576, 40, HALF, target.device, bias=False)
-    layer["codebooks"] *= entry_scale
-    layer["scales"] /= entry_scale
-    x = aqlm.random_input(2, layer) * torch.tensor([[2.0**11], [2.0**-9]], dtype=HALF, device=target.device)
+    layer["codebooks"] = normal_like(layer["codebooks"], 3) * entries
+    layer["scales"] *= scale
+    x = aqlm.random_input(2, layer) * torch.tensor(row_sizes, dtype=HALF, device=target.device)[:, None]
+    x[0, 77] *= outlier
     exact = aqlm.dense_linear(x, **layer)
     errors = (warpfit.aqlm.linear(x, **layer) - exact).norm(dim=1) / exact.norm(dim=1)
     assert errors.max() < torch.finfo(HALF).eps
+
+
+@pytest.mark.targets("emulated-h100", "gpu")
+@pytest.mark.parametrize(
+    ("rows", "width", "height"), [(1, 64, 1), (1, 576, 75), (1, 6464, 1001), (2, 1088, 17), (3, 3392, 700)]
+)
+def test_joined_strips_leave_no_mark_for_a_later_call(target, rows, width, height, monkeypatch):
+    monkeypatch.setenv("WARPFIT_KERNEL", "table:sms=30,tables=2")
+    workspaces, allocate = [], _operator._allocate_workspace
+    monkeypatch.setattr(
+        _operator, "_allocate_workspace", lambda *args: workspaces.append(allocate(*args).zero_()) or workspaces[-1]
+    )
+    layer = aqlm.random_layer("2x8", width, height, HALF, target.device)
+    x = aqlm.random_input(rows, layer)
+    assert kernels_of(x, layer) == ["aqlm_table"]
+    aqlm.check_linear(x, layer)
+    (workspace,) = workspaces
+    assert not workspace.view(torch.uint8).any()
 
 
 @pytest.mark.targets("gpu")
