@@ -115,8 +115,8 @@ def test_precompile_fills_the_cache_once(tmp_path):
         pytest.skip(reason)
     line = ["-m", "warpfit", "precompile", "attention", "--gpu", "t4", "--gpu", "rtx2080ti", "--head-dim", "32"]
     first, second = (python(*line, WARPFIT_CACHE_DIR=str(tmp_path)).stdout for _ in range(2))
-    assert re.findall(r"^(\w+) +sm_75", first, re.MULTILINE) == ["compiled"]
-    assert re.findall(r"^(\w+) +sm_75", second, re.MULTILINE) == ["present"]
+    assert re.findall(r"^(\w+) +sm_75", first, re.MULTILINE) == ["compiled"] * 2  # The forward kernel and the join.
+    assert re.findall(r"^(\w+) +sm_75", second, re.MULTILINE) == ["present"] * 2
 
 
 def test_bench_gives_a_table_json_and_a_plot(command, tmp_path):
