@@ -130,22 +130,17 @@ class HopperForward {
       const bool sees_block = tile::uniform(has_keys && rows.warpgroup_sees_block());
       if (has_keys) keys_.wait();
       turns.take();
-      Rescale<1> rescale;
       if (sees_block && has_weights) {
         start_scores(scores, warp);
         start_output(output, weights);
         turns.pass();
         finish_scores<1>(scores);
-        rescale = rows.weigh(arguments, scores, rows.blocks());
         finish_output(output);
-        tile::narrow<Config.element>(weights, scores);
       } else if (sees_block) {
         start_scores(scores, warp);
         turns.pass();
         finish_scores<0>(scores);
         if (has_values) skip_values();
-        rows.weigh(arguments, scores, rows.blocks());  // These are the rows' first keys: nothing needs rescaling.
-        tile::narrow<Config.element>(weights, scores);
       } else if (has_weights) {
         start_output(output, weights);
         turns.pass();
@@ -160,13 +155,20 @@ class HopperForward {
         store(all, finished, output, warp);
         if (!has_keys) break;
         output.clear();
-      } else {
-        rescale.apply(output);
       }
       has_values = true;
       has_weights = sees_block;
 
-      if (sees_block) take_inner_blocks(arguments, rows, scores, weights, output, turns, warp);
+      if (sees_block) {
+        rows.scorer().apply(scores, arguments.scoring, rows.blocks().first_key(), rows.blocks().masked());
+        // The kernel's only copy of the full softmax: each one takes long to compile.
+        do {
+          const auto rescale = rows.absorb(scores, rows.blocks());
+          tile::narrow<Config.element>(weights, scores);
+          if (!new_tile) rescale.apply(output);
+          new_tile = false;
+        } while (!take_inner_blocks(arguments, rows, scores, weights, output, turns, warp));
+      }
 
       new_tile = tile::uniform(!rows.blocks().advance());
       if (new_tile) {
@@ -245,11 +247,12 @@ class HopperForward {
     values_.release();
   }
 
-  /// Goes on for as long as the blocks are inner ones.
-  WARPFIT_DEVICE void take_inner_blocks(const ForwardArguments& arguments, Rows& rows, typename Rows::Scores& scores,
+  /// Goes on for as long as the blocks are inner ones. Returns false early, with scores to absorb, if a reference has
+  /// to move. The warp must then come back, since the others of its warpgroup may be waiting here.
+  WARPFIT_DEVICE bool take_inner_blocks(const ForwardArguments& arguments, Rows& rows, typename Rows::Scores& scores,
                                         typename Rows::Weights& weights, typename Rows::Output& output,
                                         const Turns& turns, int warp) {
-    auto offsets = rows.softmax().offsets();
+    const auto offsets = rows.softmax().offsets();
     for (const int floor = rows.inner_floor(); rows.blocks().advance_down_to(floor);) {
       keys_.wait();
       turns.take();
@@ -264,12 +267,9 @@ class HopperForward {
         tile::finish_product<0>(output);
         values.release();
       });
-      if (!weighed) {
-        rows.absorb(scores, rows.blocks()).apply(output);
-        tile::narrow<Config.element>(weights, scores);
-        offsets = rows.softmax().offsets();
-      }
+      if (!weighed) return false;
     }
+    return true;
   }
 
   WARPFIT_DEVICE void store(const HopperForwardArguments& arguments, const FinishedRows<Config>& rows,
