@@ -81,7 +81,9 @@ def test_a_share_may_end_within_a_window_of_several_blocks_of_queries(target, mo
     check_call(call, window=(300, 0))
 
 
-def test_parts_are_found_beyond_the_first_warp_of_sequences(target):
+@pytest.mark.targets("emulated-a6000", "gpu", "gpu-as-t4")
+def test_parts_are_found_beyond_the_first_warp_of_sequences(target, monkeypatch):
+    monkeypatch.setenv("WARPFIT_KERNEL", "portable:shares=70")
     lengths = [5] * 70
     lengths[31], lengths[32], lengths[69] = 600, 790, 520
     check_call(make_call(Inputs(target), lengths, 800, heads=(1, 1), page_size=16))

@@ -44,7 +44,8 @@ def test_left_padding_is_skipped_in_a_cache_without_pages(target):
     check_call(call, window=(700, 0))
 
 
-def test_a_guess_is_made_again_beyond_a_warp_of_sequences(target):
+def test_a_guess_is_made_again_beyond_a_warp_of_sequences(target, monkeypatch):
+    monkeypatch.setenv("WARPFIT_KERNEL", "portable:shares=34")
     check_call(make_call(Inputs(target), [5] * 32 + [790, 3], 800, heads=(1, 1), page_size=16))
 
 

@@ -106,6 +106,15 @@ def test_one_long_sequence_fills_the_gpu_and_a_vast_batch_is_not_split(profile):
     assert large["workspace_bytes"] == 0
 
 
+def test_short_sequences_stay_whole_if_they_fill_the_gpu():
+    def merges(**settings):
+        return plan("h100", **settings)["kernels"][-1]["name"] == "attention_cache_merge"
+
+    assert not merges(batch=14, capacity=1500)
+    assert merges(batch=2, capacity=1500)
+    assert merges(batch=14, capacity=6000)
+
+
 def test_hopper_takes_a_prompt_that_fills_it_or_is_short_and_says_why_not_another():
     assert plan("h100", batch=2, queries=512, page_size=16)["kernels"][1]["name"] == "attention_cache_hopper"
     assert plan("h100", batch=1, queries=64, capacity=256)["kernels"][1]["name"] == "attention_cache_hopper"

@@ -23,6 +23,7 @@ using runtime::Pin;
 constexpr int max_thread_registers = 255;
 constexpr int most_stages = 3;
 constexpr int enough_bytes_in_flight = 64 * 1024;  // On an SM, for the fastest memory.
+constexpr int lone_block_sequences = 2;
 // With this many sequences for each share, even one that is far longer than the others ends in time undivided.
 constexpr int most_share_sequences = 64;
 
@@ -158,20 +159,21 @@ bool streams_alone(const Shape& shape, const AttendConfig& config, const DeviceI
   const int bytes_in_flight = steps_in_flight * config.step_bytes(config.head_size + config.value_size);
   // A lone block leaves its SM idle between sequences, and cannot keep up with converting FP8 or with many rows.
   return bytes_in_flight >= enough_bytes_in_flight && !config.float8() && config.row_warps == 1 &&
-         shape.batch * Grid(shape, config).share_blocks <= device.sm_count;
+         shape.batch * Grid(shape, config).share_blocks <= std::int64_t{lone_block_sequences} * device.sm_count;
 }
 
 /// Whether sequences end sooner undivided. They must be so short that one left to run alone cannot matter much.
 bool better_whole(const Problem& problem, const AttendConfig& config, const DeviceInfo& device) {
-  constexpr int most_steps = 16;
+  constexpr int most_sm_steps = 40;
   constexpr int merge_steps = 4;
   constexpr double lone_step = 0.75;  // What an SM takes for a step that need not wait for memory.
   const std::int64_t steps = ceil_div<std::int64_t>(most_keys_seen(problem), config.block_keys());
   const double sm_blocks =
       1.0 * problem.shape.batch * static_cast<double>(Grid(problem.shape, config).share_blocks) / device.sm_count;
-  if (steps > most_steps || sm_blocks > resident_blocks(config, device)) return false;
   const auto length = static_cast<double>(steps);
-  return lone_step * std::ceil(sm_blocks) * length < std::max(sm_blocks * length, 1.0 * gap_steps) + merge_steps;
+  const double sm_steps = std::ceil(sm_blocks) * length;
+  if (sm_steps > most_sm_steps || sm_blocks > resident_blocks(config, device)) return false;
+  return lone_step * sm_steps < std::max(sm_blocks * length, 1.0 * gap_steps) + merge_steps;
 }
 
 /// The shares that fill the GPU once, or 0 where dividing the keys cannot help.
