@@ -84,14 +84,14 @@ double Workload::time(const Cut& cut) const {
 
 Cut Workload::cut_into(int parts) const {
   if (parts < 2 || !config_.takes_pieces()) return {};
-  const auto is_small = [&](std::int64_t tiles) {
-    return tiles * parts <= std::int64_t{most_pieces_per_slot} * slots_;
-  };
-  if (!is_small(tiles_ % slots_)) return {};
-  const Cut last_round{static_cast<int>(tiles_ % slots_), parts};
-  if (!is_small(tiles_)) return last_round;
+  const std::int64_t most = std::int64_t{most_pieces_per_slot} * slots_;
+  // Beyond a few, the last round's pieces and their weights take no more memory than the output.
+  const std::int64_t most_of_last_round = std::clamp(tiles_ - tiles_ / 8, most / 2, most);
+  const Cut last_round =
+      tiles_ % slots_ * parts <= most_of_last_round ? Cut{static_cast<int>(tiles_ % slots_), parts} : Cut{};
+  if (tiles_ * parts > most) return last_round;
   const Cut all{static_cast<int>(tiles_), parts};
-  return time(all) < time(last_round) ? all : last_round;
+  return tiles_ < slots_ || time(all) < time(last_round) ? all : last_round;
 }
 
 Cut Workload::best_cut() const {
