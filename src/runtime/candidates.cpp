@@ -134,10 +134,11 @@ std::vector<Candidate> find_candidates(const Planner& planner, const DeviceInfo&
 std::optional<Plan> find_plan_within(std::size_t workspace_bytes, const Planner& planner, const DeviceInfo& device) {
   const Plan untuned = planner(Pin());
   std::vector<std::string> kernels = Menu("", planner).kernels();
-  std::ranges::stable_partition(kernels, [&](const std::string& kernel) {
+  const auto own = std::ranges::find_if(kernels, [&](const std::string& kernel) {
     return std::ranges::any_of(untuned.launches,
                                [&](const Launch& launch) { return launch.kernel.source->name == kernel; });
   });
+  std::ranges::rotate(kernels, own);
   for (const std::string& kernel : kernels) {
     std::vector<std::string> choices = Menu(kernel, planner).extensions(kernel);
     choices.insert(choices.begin(), kernel);

@@ -36,7 +36,7 @@ struct Candidate {
 std::vector<Candidate> find_candidates(const Planner& planner, const DeviceInfo& device);
 
 /// A plan that needs no more workspace than this, if one setting or another kernel gives one. The untuned plan's
-/// kernels are tried first.
+/// kernel is tried first.
 std::optional<Plan> find_plan_within(std::size_t workspace_bytes, const Planner& planner, const DeviceInfo& device);
 
 }  // namespace warpfit::runtime
