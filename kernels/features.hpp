@@ -25,6 +25,15 @@ struct Features {
   }
 };
 
+#ifdef __CUDACC_VER_MAJOR__
+/// Whether an older release of CUDA compiles this kernel. It is only for working around faults of its compiler.
+template <int Major, int Minor>
+inline constexpr bool compiler_precedes = 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ < 100 * Major + Minor;
+#else
+template <int Major, int Minor>
+inline constexpr bool compiler_precedes = false;
+#endif
+
 #ifdef WARPFIT_FEATURES
 /// Whether the GPU being compiled for has a feature. The runtime defines WARPFIT_FEATURES ahead of each kernel.
 template <Feature Wanted>

@@ -168,15 +168,39 @@ assert locale.nl_langinfo(locale.CODESET) == encoding
             assert_clean(kernel, may_spill=True)
 
 
-def test_the_oldest_nvrtc_compiles_the_other_kernels(tmp_path):
+_COMPILE_PROBLEMS = """
+from warpfit import _native
+from warpfit._cli.operations import all_operations
+from warpfit._explain import intercept
+
+operations, kernels = {{operation.name: operation for operation in all_operations()}}, []
+for gpu, name, flags in {}:
+    call = operations[name].call(flags)
+    kernels += _native.compile(*intercept(call.function, call.args, call.options), gpu)
+print(kernels)
+"""
+
+
+def test_the_oldest_nvrtc_compiles_the_other_kernels():
+    """It refuses some C++, crashes on some, and serialises wgmma where later ones do not."""
     oldest = os.environ.get("WARPFIT_TEST_OLDEST_NVRTC")
     if not oldest:
         pytest.skip("WARPFIT_TEST_OLDEST_NVRTC does not name NVRTC 12.1, as `make test` has it do")
-    lines = [
-        "attention --gpu h100 --precision int8_fp8 --length 32768 --head-dim 64",
-        "attention-varlen --gpu t4 --head-dim 32",
-        "attention-with-cache --gpu rtx4090 --head-dim 64 --fp8 --rotary",
-        "gemm --gpu rtx4090 --dtype fp8 -m 16",
+    problems = [
+        ("h100", "attention", {"precision": "int8_fp8", "length": 32768, "head_dim": 64}),
+        ("h100", "attention", {"precision": "int8_fp16", "length": 32768}),
+        ("h100", "attention-backward", {"batch": 8, "length": 1024, "causal": True}),
+        ("h100", "attention-with-cache", {"page_size": 16}),
+        ("h100", "attention-with-cache", {"length": 512, "page_size": 16}),
+        *(("h100", "aqlm", {"rows": rows}) for rows in (1, 16, 64)),
+        *(("h100", "aqlm", {"scheme": (1, 16), "rows": rows}) for rows in (64, 2048)),
+        ("h100", "gemm", {"m": 4096, "n": 12288, "k": 6144}),
+        ("t4", "attention-varlen", {"head_dim": 32}),
+        ("rtx4090", "attention-with-cache", {"head_dim": 64, "fp8": True, "rotary": True}),
+        ("rtx4090", "gemm", {"dtype": "fp8", "m": 16}),
     ]
-    code = f"from warpfit._cli import main\nassert not any(main(['precompile', *line.split()]) for line in {lines})"
-    assert process.run(code, WARPFIT_NVRTC=oldest, WARPFIT_CACHE_DIR=tmp_path)[0].count("Kernels for") == len(lines)
+    kernels = ast.literal_eval(process.run(_COMPILE_PROBLEMS.format(problems), WARPFIT_NVRTC=oldest)[0])
+    names = {kernel["name"] for kernel in kernels}
+    assert {"attention_forward_int8_fp16_hopper", "attention_cache_hopper", "aqlm_wgmma", "aqlm_gemm"} <= names
+    for kernel in kernels:
+        assert_clean(kernel, may_spill=True)

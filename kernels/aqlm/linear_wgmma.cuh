@@ -187,9 +187,12 @@ WARPFIT_DEVICE void produce(const WgmmaArguments& arguments, Pipeline<C> stages)
   });
 }
 
+/// Not a local constant: NVRTC 12.4 and older crash if a lambda takes one as a template argument.
+template <Config C>
+inline constexpr mm::Config handover_config{.element = C.element, .warp_columns = C.batch_rows};
+
 template <Config C>
 WARPFIT_DEVICE void consume(const WgmmaArguments& arguments, Pipeline<C> stages, const Entries<C>& entries, int warp) {
-  constexpr mm::Config handover{.element = C.element, .warp_columns = C.batch_rows};
   const bool has_features = warp_features * warp < arguments.schedule.tile_features;
   const int spans = has_features ? arguments.common.layer.in_features / span_columns : 0;
   Pipeline<C> unreleased = stages;
@@ -225,7 +228,7 @@ WARPFIT_DEVICE void consume(const WgmmaArguments& arguments, Pipeline<C> stages,
     unreleased.release();
     // From the thread's index, since keeping the warp's through the product would spill.
     const int place = piece.meeting * C.warps + static_cast<int>(tile::fresh_thread_index() / warp_size);
-    if (has_features && (piece.meeting < 0 || mm::join_sums<handover>(arguments.handover, place, sums))) {
+    if (has_features && (piece.meeting < 0 || mm::join_sums<handover_config<C>>(arguments.handover, place, sums))) {
       output.store(arguments.common, piece, sums);
     }
     ptx::sync_warp();

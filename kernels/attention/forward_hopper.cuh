@@ -117,6 +117,7 @@ class HopperForward {
     const Turns turns(warp / 4);
     typename Rows::Scores scores;
     typename Rows::Weights weights;
+    if constexpr (compiler_precedes<13, 0>) weights = {};  // Left undefined, it makes ptxas serialise every wgmma.
     typename Rows::Output output;
     output.clear();
     Rows rows(arguments, first, warp);

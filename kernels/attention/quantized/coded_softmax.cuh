@@ -124,7 +124,8 @@ class BlockwiseSoftmax : public CodedSoftmax<Config> {
   using typename Base::Codes, typename Base::Form, typename Base::Output, typename Base::Scores;
 
  public:
-  using Base::Base;
+  template <typename Terms>
+  WARPFIT_DEVICE BlockwiseSoftmax(float unit, Terms terms_of) : Base(unit, terms_of) {}
 
   /// Leaves the scores for the result to encode.
   template <bool Raw>
@@ -177,7 +178,8 @@ class RunningSoftmax : public CodedSoftmax<Config> {
   using typename Base::Codes, typename Base::Form, typename Base::Output, typename Base::Scores;
 
  public:
-  using Base::Base;
+  template <typename Terms>
+  WARPFIT_DEVICE RunningSoftmax(float unit, Terms terms_of) : Base(unit, terms_of) {}
 
   /// Leaves the scores for the result to encode.
   template <bool Raw>
