@@ -53,6 +53,22 @@ def test_a_record_changes_its_own_plan_and_explain_says_so(path, record, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize("winner", ["attention_forward_portable", ""])
+def test_a_record_outlives_a_change_in_the_untuned_tiling(path, record, capfd, winner):
+    prints = {each["choice"]: each["fingerprint"] for each in candidates(CALL, "h100")["candidates"]}
+    once_untuned = next(each for choice, each in prints.items() if choice.startswith("attention_forward_hopper:"))
+    write(path, HEADING, record | {"plans": f"{once_untuned} -> {prints[winner]}"})
+    assert launches() == launches(choice=winner)
+    assert capfd.readouterr().err == ""
+
+
+def test_a_record_falls_with_a_change_of_the_untuned_kernel(path, record):
+    prints = {each["choice"]: each["fingerprint"] for each in candidates(CALL, "h100")["candidates"]}
+    write(path, HEADING, record | {"plans": f"{prints['attention_forward_portable']} -> {prints[record['choice']]}"})
+    assert "untuned plan differs" in plan_of().tuning
+    assert launches() == launches(choice="")
+
+
 def test_a_pin_overrides_a_record_and_off_turns_records_off(path, record, monkeypatch):
     records.save(path, record)
     with monkeypatch.context() as pinned:

@@ -5,6 +5,7 @@
 #include <forward_list>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "core/errors.hpp"
 #include "core/lazy.hpp"
@@ -15,11 +16,18 @@
 namespace warpfit::runtime {
 namespace {
 
+/// How a record is read if the untuned plan is no longer the one that it names.
+struct Revision {
+  core::Line untuned;                 // The fingerprint that the plan has now.
+  std::optional<std::string> choice;  // What now leads to the recorded winner, if that still holds.
+};
+
 struct Entry {
   explicit Entry(const TuningRecord& its_record) : record(&its_record) {}
 
   const TuningRecord* record;
   std::atomic<bool> has_warned = false;  // Spares later calls the wording.
+  core::Lazy<Revision> revision;
 };
 
 struct Index {
@@ -59,16 +67,45 @@ bool is_for(const TuningRecord& record, const DeviceInfo& device) {
          record.gpu.ends_with(name.text().substr(device.name.size()));
 }
 
-std::string_view try_record(const TuningRecord& record, const DeviceInfo& device, const Planner& planner, Plan& plan) {
+bool starts_from(const TuningRecord& record, const Plan& plan) {
+  return record.plans.starts_with(core::Line(fingerprint(plan), " -> ").text());
+}
+
+bool ends_in(const TuningRecord& record, const Plan& plan) {
+  return record.plans.ends_with(core::Line(" -> ", fingerprint(plan)).text());
+}
+
+/// A later release may prefer another tiling of the same kernel. That was in the race too, so the winner stands.
+Revision revise(const TuningRecord& record, const DeviceInfo& device, const Planner& planner) {
+  const std::vector<Candidate> candidates = find_candidates(planner, device);
+  const Plan& untuned = candidates.front().plan;
+  const bool was_a_tiling = std::ranges::any_of(candidates, [&](const Candidate& old) {
+    const auto is_its_kernel = [&](const Launch& launch) {
+      return launch.kernel.source->name == Pin(old.choice).name();
+    };
+    return starts_from(record, old.plan) && std::ranges::any_of(untuned.launches, is_its_kernel);
+  });
+  const auto winner =
+      std::ranges::find_if(candidates, [&](const Candidate& each) { return ends_in(record, each.plan); });
+  if (!was_a_tiling || winner == candidates.end()) return {fingerprint(untuned), std::nullopt};
+  return {fingerprint(untuned), winner->choice};
+}
+
+std::string_view try_record(Entry& entry, const DeviceInfo& device, const Planner& planner, Plan& plan) {
+  const TuningRecord& record = *entry.record;
   if (!is_for(record, device)) return "is for another GPU";
-  const core::Line untuned(fingerprint(plan), " -> ");
-  if (!record.plans.starts_with(untuned.text()))
-    return "is out of date, or for other strides: the untuned plan differs";
-  const std::optional<Plan> chosen = plan_choice(record.choice, planner, device);
-  if (!chosen) return "is out of date or damaged: the planner does not offer its choice";
-  if (record.plans != core::Line(untuned, fingerprint(*chosen)).text()) {
-    return "is out of date or damaged: its choice is not the plan that was timed";
+  std::string_view choice = record.choice;
+  if (!starts_from(record, plan)) {
+    const Revision& revision = entry.revision.get([&] { return revise(record, device, planner); });
+    if (!revision.choice || revision.untuned.text() != fingerprint(plan).text()) {
+      return "is out of date, or for other strides: the untuned plan differs";
+    }
+    choice = *revision.choice;
+    if (choice.empty()) return {};
   }
+  const std::optional<Plan> chosen = plan_choice(choice, planner, device);
+  if (!chosen) return "is out of date or damaged: the planner does not offer its choice";
+  if (!ends_in(record, *chosen)) return "is out of date or damaged: its choice is not the plan that was timed";
   plan = *chosen;
   return {};
 }
@@ -96,7 +133,7 @@ Verdict apply_record(std::string_view problem, const DeviceInfo& device, const P
     if (entry == nullptr || is_for(*each->second.record, device)) entry = &each->second;
   }
   if (entry == nullptr) return {};
-  const Verdict verdict{entry->record, try_record(*entry->record, device, planner, plan)};
+  const Verdict verdict{entry->record, try_record(*entry, device, planner, plan)};
   if (!verdict.objection.empty() && !entry->has_warned.exchange(true)) {
     warn_once(core::concat(problem, ", on ", device.name, ": ", verdict.text(), "; tune again, or delete the record"));
   }

@@ -1,7 +1,7 @@
 // How tuning records reach the planner.
 //
 // The file is read once, so that `workspace_bytes` and the call after it agree. Looking a problem up takes no lock,
-// and allocates only to warn.
+// and allocates only to warn, or once for a record whose untuned plan has changed.
 #pragma once
 
 #include <optional>
