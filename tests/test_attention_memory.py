@@ -102,10 +102,11 @@ def test_more_sequences_or_heads_than_a_grid_dimension_holds(target, batch, head
     assert_attention(out[-3:, :, -3:], None, last, last, last, causal=True)
 
 
-def test_more_tiles_than_multiprocessors(target):
+@pytest.mark.parametrize("options", [{"causal": True}, {"window": (2, 0)}], ids=["dealt", "counted"])
+def test_more_tiles_than_multiprocessors(target, options):
     length = 700 if target.kind == "gpu" else 9
     q, k, v = Inputs(target).qkv(length, length, batch=10, heads=28 if target.kind == "emulated" else 14, key_heads=7)
-    check_attention(q, k, v, causal=True)
+    check_attention(q, k, v, **options)
 
 
 @pytest.mark.targets("gpu", "gpu-portable")

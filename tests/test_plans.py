@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import dataclass, replace
 
 import pytest
@@ -187,7 +188,7 @@ def test_hopper_kernels_serve_the_multiples_of_8_up_to_256(profile):
 
 
 @pytest.mark.parametrize("profile", ["t4", "a6000", "a100", "h100"])
-def test_batch_and_length_choose_between_two_binaries_at_most(profile):
+def test_batch_and_length_choose_among_few_binaries(profile):
     def binary(call):
         if call.mask_type is not None:  # The number of keys sets the alignment of a mask's rows, which may matter.
             call = replace(call, keys=16 * call.keys)
@@ -198,7 +199,7 @@ def test_batch_and_length_choose_between_two_binaries_at_most(profile):
     for _ in range(100):
         call = draw_call(rng)
         binaries = {binary(with_drawn_run_time_values(rng, call)) for _ in range(8)}
-        assert len(binaries) <= (2 if profile == "h100" else 1), f"{call}: {binaries}"
+        assert len(binaries) <= (4 if profile == "h100" else 1), f"{call}: {binaries}"
 
 
 @pytest.mark.parametrize(
@@ -212,6 +213,26 @@ def test_batch_and_length_choose_between_two_binaries_at_most(profile):
 )
 def test_a_third_consumer_joins_unless_its_rows_are_wasted(call, consumers):
     assert forward_of(call.plan("h100"))["threads"] == 128 * (1 + consumers)
+
+
+def test_only_short_sequences_take_short_blocks_of_keys_where_long_ones_fit():
+    def block_keys(length):
+        call = Call(batch=1, queries=length, keys=length, head_size=64, value_size=64)
+        return int(re.search(r"block_keys = (\d+)", forward_of(call.plan("h100"))["config"])[1])
+
+    assert block_keys(300) == 64
+    assert {block_keys(length) for length in range(1025, 9000, 97)} == {128}
+
+
+def test_brief_causal_calls_do_without_a_counter_of_tiles():
+    def has_counter(**settings):
+        plan = replace(Call(batch=8, queries=512, keys=512, causal=1), **settings).plan("h100")
+        assert [kernel["blocks"] for kernel in plan["kernels"]] == [132]
+        return plan["workspace_bytes"] > 0
+
+    assert not has_counter()
+    assert has_counter(batch=64)
+    assert has_counter(window=100)
 
 
 @pytest.mark.parametrize("profile", ["h100", "a100"])
@@ -244,7 +265,7 @@ def test_workspace_is_linear_in_length(profile, mask_type):
     def workspace(length):
         return Call(queries=length, keys=length, causal=1, mask_type=mask_type).plan(profile)["workspace_bytes"]
 
-    assert workspace(2**20) <= 64 * workspace(2**14)
+    assert workspace(2**22) <= 64 * workspace(2**16)
 
 
 @pytest.mark.parametrize("empty", [{"batch": 0}, {"queries": 0}, {"heads": 0, "key_heads": 0}], ids=str)

@@ -133,7 +133,7 @@ struct HopperForwardArguments {
   TensorMap q, k, v;
   TensorMap out, pieces;  // With `stored_columns`. A box has 16 rows.
   ForwardArguments common;
-  int* tiles_taken;  // Zero at the start; or null, and the blocks take tiles in turn.
+  int* tiles_taken;  // Zero at the start; or null, and the tiles are dealt out in a fixed order.
 };
 
 }  // namespace warpfit::attn

@@ -103,7 +103,7 @@ class HopperForward {
           owed_values = origin;
         }
       }
-      index = ptx::block_count() + (arguments.tiles_taken == nullptr ? index : ptx::shuffle(ticket, 0));
+      index = arguments.tiles_taken == nullptr ? dealt_after(index) : ptx::block_count() + ptx::shuffle(ticket, 0);
     }
     load_owed_values();
     announce({});
@@ -192,6 +192,14 @@ class HopperForward {
   static WARPFIT_DEVICE constexpr ForwardStorage storage() {
     constexpr ForwardStorage offsets(Config);
     return offsets;
+  }
+
+  /// Without a counter, tiles are dealt to the blocks forwards and backwards by turns. They come longest first, so a
+  /// block that had the longest of one round gets the shortest of the next.
+  static WARPFIT_DEVICE int dealt_after(int index) {
+    const int block = ptx::block_index();
+    const bool went_forwards = ((index - block) & 1) == 0;
+    return index + 1 + 2 * (went_forwards ? ptx::block_count() - 1 - block : block);
   }
 
   /// Lane 0 gets the number of tiles that were taken before, beyond each block's first.

@@ -1,37 +1,15 @@
 // Fills in the arguments of a plan's kernels and launches them.
-#include <algorithm>
 #include <cstdint>
 
 #include "attention/forward_kernels.hpp"
 #include "attention/join.hpp"
 #include "attention/preparation.hpp"
 #include "attention/problem.hpp"
+#include "attention/tile_order.hpp"
 #include "attention/tiling.hpp"
 
 namespace warpfit::attn {
 namespace {
-
-/// As many heads as have room for their keys and values in L2.
-int heads_in_cache(const Problem& problem, std::int64_t l2_bytes) {
-  const Shape& shape = problem.shape;
-  const std::int64_t key_heads = std::int64_t{problem.stored_batch()} * shape.key_heads;
-  const int keys = problem.packed ? problem.packed->max_keys : shape.keys;
-  const std::int64_t head_bytes = std::int64_t{2} * std::max(keys, 1) * (shape.head_size + shape.value_size);
-  return shape.heads / shape.key_heads * section_size(key_heads, head_bytes, l2_bytes);
-}
-
-/// Where tiles grow with their queries, as many heads as can go together, so that the longest tiles come first. Others
-/// go one key head at a time, which is kinder to L2, and only the end is sorted if they may differ at all.
-Schedule query_schedule(const Problem& problem, const ForwardConfig& config, std::int64_t l2_bytes) {
-  const Shape& shape = problem.shape;
-  const TileGrid grid{problem.stored_batch(), shape.heads, shape.heads / shape.key_heads,
-                      ceil_div(shape.queries, config.block_queries()), static_cast<int>(tile_count(problem, config))};
-  if (!has_uneven_tiles(problem)) return make_schedule(grid, grid.group);
-  const Reach& reach = problem.scoring.reach;
-  const bool tiles_grow = problem.packed || (reach.right < shape.keys && reach.left >= shape.keys / 2);
-  const int heads = heads_in_cache(problem, l2_bytes);
-  return tiles_grow ? make_schedule(grid, heads) : make_schedule(grid, grid.group, heads);
-}
 
 /// A box is one panel of a slot. Its rows are in groups of eight, since a box has at most 256 along a dimension.
 TensorMap map_staged_values(const Problem& problem, const runtime::Stream& stream, const Matrices& values,
@@ -109,9 +87,9 @@ void launch(const Problem& problem, const runtime::Plan& plan, runtime::Stream& 
                                  .launch(stream, static_cast<std::byte*>(workspace) + summary_offset);
   }
   const bool on_hopper = forward.kernel.source == &forward_kernel(Family::hopper, precision_of(config));
-  const bool counts_tiles =
-      on_hopper && arguments.pieces.first_tile + cut.pieces() > forward.blocks && has_uneven_tiles(problem);
-  int* const tiles_taken = counts_tiles ? static_cast<int*>(workspace) : nullptr;
+  const bool counts =
+      on_hopper && counts_tiles(problem, config, arguments.pieces.first_tile + cut.pieces(), stream.device());
+  int* const tiles_taken = counts ? static_cast<int*>(workspace) : nullptr;
   if (Preparation::is_needed(problem, config)) {
     Preparation(problem, config, preparation_offset(problem, config)).launch(stream, workspace, tiles_taken, arguments);
   }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
+#include <limits>
 #include <optional>
 
 #include "attention/coded_tiling.hpp"
@@ -11,8 +12,10 @@
 #include "attention/precision.hpp"
 #include "attention/preparation.hpp"
 #include "attention/problem.hpp"
+#include "attention/tile_order.hpp"
 #include "attention/tiling.hpp"
 #include "attention/workload.hpp"
+#include "core/bounded_list.hpp"
 #include "core/errors.hpp"
 
 namespace warpfit::attn {
@@ -84,19 +87,39 @@ ForwardConfig fit_hopper(ForwardConfig config, const DeviceInfo& device, int war
 }
 
 /// Three consumers keep the tensor cores busier than two, the more so the narrower the head; but blocks of 192 queries
-/// waste more of short sequences, and spread over fewer SMs.
+/// waste more of short sequences, and spread over fewer SMs. Likewise blocks of 64 keys waste less than longer ones.
 ForwardConfig choose_hopper(const Problem& problem, const ForwardConfig& config, const DeviceInfo& device) {
+  constexpr int short_block = 64;
+  constexpr int most_short_keys = 1024;  // Beyond, short blocks would gain too little to be worth another binary.
   const ForwardConfig two = fit_hopper(config, device, 8);
   ForwardConfig three = fit_hopper(config, device, 12);
   // A band cuts blocks of 96 keys out of step with the consumers' rows. That costs short sequences up to 14%, and long
   // ones gain 3%.
-  if (three.block_keys == 96) three = fit_hopper(config, device, 12, 64);
-  if (three.block_keys < 64 || config.value_size > 128) return two;
-  const Workload of_two(problem, Family::hopper, two, device.sm_count);
-  const Workload of_three(problem, Family::hopper, three, device.sm_count);
+  if (three.block_keys == 96) three = fit_hopper(config, device, 12, short_block);
+  if (three.block_keys < short_block || config.value_size > 128) return two;
   // Packed sequences may have any lengths. Once they fill the GPU, three lose little on short ones.
-  if (problem.packed && of_three.tiles() >= std::int64_t{2} * device.sm_count) return three;
-  return of_three.time(of_three.best_cut()) < of_two.time(of_two.best_cut()) ? three : two;
+  if (problem.packed && Workload(problem, Family::hopper, three, device.sm_count).tiles() >= 2LL * device.sm_count) {
+    return three;
+  }
+
+  const bool is_short = !problem.packed && most_keys_seen(problem.shape, problem.scoring.reach, 1) <= most_short_keys;
+  core::BoundedList<ForwardConfig, 4> tilings;
+  for (const ForwardConfig& tiling : {two, three}) {
+    tilings.push_back(tiling);
+    if (is_short && tiling.block_keys > short_block) {
+      tilings.push_back(fit_hopper(config, device, tiling.warps, short_block));
+    }
+  }
+  ForwardConfig best = two;
+  double least = std::numeric_limits<double>::infinity();
+  for (const ForwardConfig& tiling : tilings) {
+    const Workload workload(problem, Family::hopper, tiling, device.sm_count);
+    if (const double time = workload.time(workload.best_cut()); time < least) {
+      best = tiling;
+      least = time;
+    }
+  }
+  return best;
 }
 
 /// Any setting gives a tiling that fits, so some give the same.
@@ -144,7 +167,7 @@ std::optional<Forward> plan_hopper(const Problem& problem, const DeviceInfo& dev
     plan.passed_over.push_back(*refusal);
     return std::nullopt;
   }
-  if (tiles > device.sm_count && has_uneven_tiles(problem)) plan.workspace_bytes = summary_offset;
+  if (counts_tiles(problem, config, tiles, device)) plan.workspace_bytes = summary_offset;
   return Forward{launch, cut};
 }
 

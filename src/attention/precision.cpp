@@ -35,8 +35,8 @@ bool converts_most_scores(const Problem& problem, const ScoreConfig& scores) {
 
 /// In the unit of `Workload::time`. Hopper's figures are measured, and the others keep their proportion to a product.
 double time_to_prepare(const Problem& problem, const DeviceInfo& device, const ForwardConfig& config) {
-  const double per_element = config.coded != 0 ? 0.13 : 0.17;  // On one SM.
-  const double per_launch = config.coded != 0 ? 1900.0 : 7000.0;
+  const double per_element = config.coded != 0 ? 0.123 : 0.17;  // On one SM.
+  const double per_launch = config.coded != 0 ? 3100.0 : 7000.0;
   constexpr double per_ranked_key = 3.0;
   const Shape& shape = problem.shape;
   const double queries = Preparation::rewrites_queries(problem, config) ? 1.0 * shape.heads * shape.queries : 0.0;
@@ -49,9 +49,9 @@ double time_to_prepare(const Problem& problem, const DeviceInfo& device, const F
          (problem.has_mask ? shape.keys * per_ranked_key : 0.0);
 }
 
-/// The estimates err by about 4%, and a call that may lose accuracy must not lose time as well.
+/// The estimates err by about 3%, and a call that may lose accuracy must not lose time as well.
 double time_saved(const Problem& problem, const DeviceInfo& device, Family family, const ForwardEstimate& quantized) {
-  constexpr double trusted = 0.96;
+  constexpr double trusted = 0.97;
   const double exact = estimate_forward(problem, device, family, Precision::exact).time;
   // A mask that differs from row to row may hide most blocks.
   const double shown = problem.has_mask && problem.scoring.mask.row_stride != 0 ? 0.5 : 1.0;

@@ -1,6 +1,7 @@
 // What the planners and launchers of both passes share, whichever way their tiles run.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -13,6 +14,11 @@
 namespace warpfit::attn {
 
 inline constexpr std::int64_t max_tiles = 1 << 30;  // Leaves a persistent block room to count past the last.
+
+/// The most keys that this many neighbouring queries can see.
+[[nodiscard]] inline std::int64_t most_keys_seen(const Shape& shape, const Reach& reach, int queries) {
+  return std::min<std::int64_t>(shape.keys, std::int64_t{reach.left} + reach.right + queries);
+}
 
 /// The tiles of `batch` x `heads` matrices, of which each `group` share a key head.
 struct TileGrid {

@@ -6,9 +6,8 @@
 namespace warpfit::attn {
 namespace {
 
-// These fit the times of 90 random problems on an H200 to about 4%.
-constexpr double column_time = 2.7e-4;  // Of one score, for each column of q and of v.
-constexpr double keys_to_start_a_tile = 180.0;
+// These fit the times of 750 random problems on an H200 to about 3%.
+constexpr double column_time = 2.42e-4;  // Of one score, for each column of q and of v.
 constexpr double time_to_join = 3500.0;
 constexpr double time_per_joined_element = 1.4e-4;
 
@@ -16,34 +15,42 @@ constexpr double time_per_joined_element = 1.4e-4;
 constexpr int most_pieces_per_slot = 4;
 
 /// A softmax takes as long as the products of some number of columns, which falls as more consumers cover it. The
-/// slower of the two sets the pace, and both where they are close. mma.sync has half the speed of wgmma.
-double exact_score_time(Family family, const ForwardConfig& config) {
-  const double products = (config.head_size + config.value_size) * config.value_chunks;
-  if (family == Family::portable) return 2 * column_time * products;
-  const double softmax = config.warps == 8 ? 215.0 : 150.0;
+/// slower of the two sets the pace, and both where they are close.
+TileCosts hopper_costs(const ForwardConfig& config) {
+  constexpr double scores_to_start_a_block = 2250.0;
   const auto fourth_power = [](double x) { return x * x * x * x; };
-  return column_time * std::sqrt(std::sqrt(fourth_power(products) + fourth_power(softmax)));
+  const double products = config.head_size + config.value_size;
+  const double softmax = config.warps == 8 ? 217.0 : 185.0;
+  return {.score_time = column_time * std::sqrt(std::sqrt(fourth_power(products) + fourth_power(softmax))),
+          .keys_to_start_a_block = scores_to_start_a_block / config.block_queries(),
+          .keys_to_start_a_tile = config.warps == 8 ? 190.0 : 140.0};
 }
 
-/// The same in any precision. Hopper's 8-bit times are measured, and the others follow from the rates of instructions.
-double score_time(Family family, const ForwardConfig& config) {
-  if (config.int8_scores == 0) return exact_score_time(family, config);
-  if (config.coded == 0) return exact_score_time(family, config) * (config.staged() ? 0.55 : 0.8);
+/// Hopper's 8-bit kernel quantizes a tile's queries, and overlaps no tile with the next. Nor does a consumer overlap
+/// its softmax with its own products, so two leave the tensor cores idle for longer than three.
+TileCosts coded_costs(const ForwardConfig& config) {
   const double columns = config.head_size + config.value_size;
-  return column_time * (config.staged() ? 0.52 * columns + 46 : 0.72 * columns + 57);
+  const double uncovered = config.warps == 8 ? 102.0 : 0.0;
+  return {.score_time = column_time * (uncovered + (config.staged() ? 0.47 * columns + 87 : 0.706 * columns + 98)),
+          .keys_to_start_a_tile = config.staged() ? 340.0 : 205.0};
 }
 
-/// Hopper's 8-bit kernel quantizes a tile's queries, and overlaps no tile with the next. With one stage for them, it
-/// waits for their load as well.
-double keys_to_start(const ForwardConfig& config) {
-  if (config.coded == 0) return keys_to_start_a_tile;
-  return (config.staged() ? 490.0 : 290.0) + (config.query_stages == 1 ? 100.0 : 0.0);
+/// These follow from the rates of instructions: mma.sync has under half the speed of wgmma.
+TileCosts portable_costs(const ForwardConfig& config) {
+  const double products = (config.head_size + config.value_size) * config.value_chunks;
+  const double saving = config.int8_scores == 0 ? 1.0 : config.staged() ? 0.55 : 0.8;
+  return {.score_time = 2.23 * column_time * products * saving, .keys_to_start_a_tile = 180.0};
+}
+
+TileCosts costs_of(Family family, const ForwardConfig& config) {
+  if (family == Family::portable) return portable_costs(config);
+  return config.coded != 0 ? coded_costs(config) : hopper_costs(config);
 }
 
 }  // namespace
 
 Workload::Workload(const Problem& problem, Family family, const ForwardConfig& config, int slots)
-    : config_(config), slots_(slots), key_time_(config.block_queries() * score_time(family, config)) {
+    : config_(config), slots_(slots), costs_(costs_of(family, config)) {
   const Shape& shape = problem.shape;
   const int sequences = problem.packed ? std::max(shape.batch, 1) : 1;
   const Band band(ceil_div(shape.queries, sequences), ceil_div(shape.keys, sequences), problem.scoring.reach);
@@ -62,13 +69,16 @@ Workload::Workload(const Problem& problem, Family family, const ForwardConfig& c
   most_ = std::max({first, middle, last});
   mean_ = (first + 2.0 * (key_blocks((blocks - 1) / 2) + middle) + last) / 6;
   if (family == Family::hopper && config.int8_scores == 0) {
+    // At an edge the average consumer skips half of these keys, but it must still take its turns.
     const int edges = (band.left < band.keys ? 1 : 0) + (band.right < band.keys ? 1 : 0);
-    skipped_ = 0.5 * edges * std::max(rows - config.block_keys, 0) / config.block_keys;
+    skipped_ = 0.125 * edges * std::max(rows - config.block_keys, 0) / config.block_keys;
   }
 }
 
 double Workload::tile_time(double blocks) const {
-  return ((blocks - skipped_) * config_.block_keys + keys_to_start(config_)) * key_time_;
+  const double keys =
+      (blocks - skipped_) * (config_.block_keys + costs_.keys_to_start_a_block) + costs_.keys_to_start_a_tile;
+  return keys * config_.block_queries() * costs_.score_time;
 }
 
 // What tiles have beyond the shortest spreads evenly, since the longest come first. The rest goes in whole rounds.
@@ -79,7 +89,8 @@ double Workload::time(const Cut& cut) const {
                      rounds(cut.pieces()) * tile_time(ceil_div(fewest_, cut.parts));
   const double longest = tile_time(cut.tiles == tiles_ ? ceil_div(most_, cut.parts) : most_);
   const double joined = 1.0 * cut.pieces() * config_.block_queries() * config_.value_size * config_.value_chunks;
-  return std::max(all, longest) + (cut.tiles == 0 ? 0.0 : time_to_join + joined * time_per_joined_element);
+  const double to_fill = config_.block_keys * config_.block_queries() * costs_.score_time;  // Overlaps with nothing.
+  return to_fill + std::max(all, longest) + (cut.tiles == 0 ? 0.0 : time_to_join + joined * time_per_joined_element);
 }
 
 Cut Workload::cut_into(int parts) const {

@@ -9,6 +9,13 @@
 
 namespace warpfit::attn {
 
+/// What starting costs is counted in the keys that would take as long.
+struct TileCosts {
+  double score_time = 0.0;
+  double keys_to_start_a_block = 0.0;
+  double keys_to_start_a_tile = 0.0;
+};
+
 /// A problem's tiles on a GPU that works on `slots` at once. Packed sequences count as if all had the mean length.
 class Workload {
  public:
@@ -28,13 +35,13 @@ class Workload {
 
   ForwardConfig config_;
   int slots_;
-  double key_time_;  // For a whole tile.
+  TileCosts costs_;
   std::int64_t tiles_;
   // The key blocks of a tile:
   int fewest_;
   int most_;
   double mean_;
-  double skipped_ = 0.0;  // By the average consumer, at the band's edges.
+  double skipped_ = 0.0;  // As many as take the time that the band's edges save.
 };
 
 }  // namespace warpfit::attn
