@@ -67,7 +67,7 @@ def test_long_sequences_are_split_and_merged_beside_short_ones(target, page_size
 @pytest.mark.targets("emulated-a6000", "gpu", "gpu-as-t4")
 @pytest.mark.parametrize("shares", [1, 2, 5, 40])
 def test_a_share_may_hold_many_sequences_and_cut_any(target, shares, monkeypatch):
-    monkeypatch.setenv("WARPFIT_KERNEL", f"portable:shares={shares}")
+    monkeypatch.setenv("WARPFIT_KERNEL", f"portable:warps=4,shares={shares}")
     lengths = [0, 500, 64, 0, 65, 1, 700, 130, 0]
     call = make_call(Inputs(target), lengths, 704, queries=2, heads=(2, 1), page_size=16)
     for options in ({"causal": True}, {"window": (200, 0)}):
@@ -83,7 +83,7 @@ def test_a_share_may_end_within_a_window_of_several_blocks_of_queries(target, mo
 
 @pytest.mark.targets("emulated-a6000", "gpu", "gpu-as-t4")
 def test_parts_are_found_beyond_the_first_warp_of_sequences(target, monkeypatch):
-    monkeypatch.setenv("WARPFIT_KERNEL", "portable:shares=70")
+    monkeypatch.setenv("WARPFIT_KERNEL", "portable:warps=4,shares=70")
     lengths = [5] * 70
     lengths[31], lengths[32], lengths[69] = 600, 790, 520
     check_call(make_call(Inputs(target), lengths, 800, heads=(1, 1), page_size=16))

@@ -26,7 +26,7 @@ def in_boxes(call):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("shares", [0, 1, 7])
 def test_boxes_stop_at_a_length_and_follow_pages_from_part_to_part(target, shares, monkeypatch):
-    monkeypatch.setenv("WARPFIT_KERNEL", f"portable:shares={shares}")
+    monkeypatch.setenv("WARPFIT_KERNEL", f"portable:warps=4,shares={shares}")
     call = make_call(Inputs(target), [0, 2301, 64, 17, 130], 2304, queries=2, heads=(2, 1), page_size=48)
     assert in_boxes(call)
     check_call(call, causal=True)
@@ -45,8 +45,15 @@ def test_left_padding_is_skipped_in_a_cache_without_pages(target):
 
 
 def test_a_guess_is_made_again_beyond_a_warp_of_sequences(target, monkeypatch):
-    monkeypatch.setenv("WARPFIT_KERNEL", "portable:shares=34")
+    monkeypatch.setenv("WARPFIT_KERNEL", "portable:warps=4,shares=34")
     check_call(make_call(Inputs(target), [5] * 32 + [790, 3], 800, heads=(1, 1), page_size=16))
+
+
+@pytest.mark.sanitize
+def test_a_few_short_sequences_take_eight_warps_each(target):
+    call = make_call(Inputs(target), [500, 0, 129, 17], 512, heads=(4, 2), page_size=16)
+    assert [kernel.threads for kernel in warpfit.explain(warpfit.attention_with_cache, **call).kernels] == [256]
+    check_call(call)
 
 
 def test_an_fp8_cache_comes_in_boxes_too(target):
@@ -55,7 +62,7 @@ def test_an_fp8_cache_comes_in_boxes_too(target):
     check_call(call)
 
 
-@pytest.mark.parametrize("choice", ["warps=2", "rows=16"])
+@pytest.mark.parametrize("choice", ["warps=2", "warps=4", "warps=8,shares=3", "rows=16"])
 def test_tilings_that_tuning_offers_come_in_boxes(target, choice, monkeypatch):
     monkeypatch.setenv("WARPFIT_KERNEL", f"portable:{choice}")
     call = make_call(Inputs(target), [900, 70], 912, queries=20 if "rows" in choice else 2, heads=(2, 1), page_size=16)

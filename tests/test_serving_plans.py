@@ -74,16 +74,16 @@ def test_every_call_fits_every_device():
 
 
 def test_the_binaries_of_decoding_do_not_depend_on_batch_capacity_or_page_size():
-    """But for whether TMA's boxes fit the pages."""
+    """But for whether TMA's boxes fit the pages, and for the shortest caches."""
     rng = random.Random(0)
     for device in list(PROFILES) * 20:
         unit, other = rng.choice([1, 16]), draw_settings(rng)
         settings = draw_settings(rng) | {"queries": 1, "heads": (2 * rng.randint(1, 16), 2), "page_size": 3 * unit}
         page_size = unit * rng.randrange(3, 99, 2)
-        changes = {"batch": other["batch"], "capacity": other["capacity"] + 1024, "page_size": page_size}
+        changes = {"batch": other["batch"], "capacity": other["capacity"] + 2048, "page_size": page_size}
         first, second = (
             [kernel["config"] for kernel in plan(device, **each)["kernels"][:2]]
-            for each in (settings | {"capacity": 1024}, settings | changes)
+            for each in (settings | {"capacity": 2048}, settings | changes)
         )
         assert first == second
 

@@ -24,6 +24,7 @@ constexpr int max_thread_registers = 255;
 constexpr int most_stages = 3;
 constexpr int enough_bytes_in_flight = 64 * 1024;  // On an SM, for the fastest memory.
 constexpr int lone_block_sequences = 2;
+constexpr int most_whole_steps = 28;
 // With this many sequences for each share, even one that is far longer than the others ends in time undivided.
 constexpr int most_share_sequences = 64;
 
@@ -138,7 +139,7 @@ AttendConfig tune(const Problem& problem, AttendConfig config, const DeviceInfo&
   }
   bool fits = true;
   if (config.row_warps == 1 && config.key_warps > 1) {
-    if (const auto warps = pin.setting("warps", {2, 8}); warps == 2 || warps == 8) {
+    if (const auto warps = pin.setting("warps", {2, 4, 8}); warps == 2 || warps == 4 || warps == 8) {
       config.key_warps = *warps;
       fits = fit_stages(config, device);
     }
@@ -153,27 +154,39 @@ AttendConfig tune(const Problem& problem, AttendConfig config, const DeviceInfo&
   return config;
 }
 
-/// Whether one block on each SM keeps the memory busy. Fewer shares mean less to merge, and end closer together.
-bool streams_alone(const Shape& shape, const AttendConfig& config, const DeviceInfo& device) {
+bool keeps_memory_busy(const AttendConfig& config) {
   const int steps_in_flight = config.boxes != 0 ? config.stages : config.stages - 1;
   const int bytes_in_flight = steps_in_flight * config.step_bytes(config.head_size + config.value_size);
-  // A lone block leaves its SM idle between sequences, and cannot keep up with converting FP8 or with many rows.
-  return bytes_in_flight >= enough_bytes_in_flight && !config.float8() && config.row_warps == 1 &&
+  // A lone block cannot keep up with converting FP8, or with many rows.
+  return bytes_in_flight >= enough_bytes_in_flight && !config.float8() && config.row_warps == 1;
+}
+
+/// Whether an SM takes one share. Fewer mean less to merge, and end closer together; but a lone block leaves its SM
+/// idle between sequences.
+bool streams_alone(const Shape& shape, const AttendConfig& config, const DeviceInfo& device) {
+  return keeps_memory_busy(config) &&
          shape.batch * Grid(shape, config).share_blocks <= std::int64_t{lone_block_sequences} * device.sm_count;
 }
 
 /// Whether sequences end sooner undivided. They must be so short that one left to run alone cannot matter much.
 bool better_whole(const Problem& problem, const AttendConfig& config, const DeviceInfo& device) {
-  constexpr int most_sm_steps = 40;
-  constexpr int merge_steps = 4;
-  constexpr double lone_step = 0.75;  // What an SM takes for a step that need not wait for memory.
-  const std::int64_t steps = ceil_div<std::int64_t>(most_keys_seen(problem), config.block_keys());
-  const double sm_blocks =
-      1.0 * problem.shape.batch * static_cast<double>(Grid(problem.shape, config).share_blocks) / device.sm_count;
-  const auto length = static_cast<double>(steps);
-  const double sm_steps = std::ceil(sm_blocks) * length;
-  if (sm_steps > most_sm_steps || sm_blocks > resident_blocks(config, device)) return false;
-  return lone_step * sm_steps < std::max(sm_blocks * length, 1.0 * gap_steps) + merge_steps;
+  const StepTiming timing(problem, config, device.sm_count);
+  const int resident = resident_blocks(config, device);
+  if (timing.steps() > most_whole_steps) return false;
+  if (timing.sm_blocks() > resident && !keeps_memory_busy(config)) return false;
+  return timing.of_whole(resident) < timing.of_shares();
+}
+
+/// Where short sequences leave SMs idle, twice the warps may take them whole in less time than merging would.
+AttendConfig widen(const Problem& problem, const AttendConfig& config, const DeviceInfo& device) {
+  if (config.boxes == 0 || config.float8() || config.key_warps != 4) return config;
+  const StepTiming narrow(problem, config, device.sm_count);
+  // An SM has registers for two such blocks only if heads are narrow, and the next kernel needs the other's place.
+  if (narrow.sm_blocks() > (config.head_size + config.value_size <= 128 ? 1.0 : 0.5)) return config;
+  AttendConfig wide = config;
+  wide.key_warps = 8;
+  if (narrow.steps() < 4 || narrow.steps() > most_whole_steps || !fit_stages(wide, device)) return config;
+  return StepTiming(problem, wide, device.sm_count).of_whole(1) < narrow.of_shares() ? wide : config;
 }
 
 /// The shares that fill the GPU once, or 0 where dividing the keys cannot help.
@@ -270,7 +283,7 @@ runtime::Plan plan(const Problem& problem, const DeviceInfo& device, const Pin& 
     if (const auto refusal = plan_prefill(problem, device, pin, time, plan)) {
       plan.passed_over.push_back(*refusal);
       require_portable(Problem::operation, pin, plan, attend_kernel.name);
-      plan_attend(problem, tune(problem, config, device, pin), device, pin, plan);
+      plan_attend(problem, tune(problem, widen(problem, config, device), device, pin), device, pin, plan);
     }
   }
   require_grids_fit(Problem::operation, plan, device);

@@ -5,16 +5,17 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 
 #include "attention/cache/kernels.hpp"
+#include "attention/tiling.hpp"
 
 namespace warpfit::attn::cache {
 
 /// The most keys that the queries of one sequence can see.
 inline std::int64_t most_keys_seen(const Problem& problem) {
-  const Reach& reach = problem.scoring.reach;
-  return std::min<std::int64_t>(problem.shape.keys, std::int64_t{reach.left} + reach.right + problem.shape.queries);
+  return attn::most_keys_seen(problem.shape, problem.scoring.reach, problem.shape.queries);
 }
 
 class Timing {
@@ -47,6 +48,40 @@ class Timing {
   double keys_;     // Of a sequence.
   double sm_keys_;  // Of all sequences and key heads, for each SM.
   double memory_;   // What reading them takes.
+};
+
+/// The steps of the attending kernel in one tiling. These figures were fitted with heads of 64 to 256, to batches of
+/// equal and of very unequal lengths.
+class StepTiming {
+ public:
+  StepTiming(const Problem& problem, const AttendConfig& config, int sm_count)
+      : steps_(static_cast<double>(ceil_div<std::int64_t>(most_keys_seen(problem), config.block_keys()))),
+        sm_blocks_(1.0 * problem.shape.batch * static_cast<double>(Grid(problem.shape, config).share_blocks) /
+                   sm_count),
+        lone_step_(400.0 + 0.094 * config.warp_keys * config.row_tiles * (config.head_size + config.value_size)),
+        step_(std::max(0.03 * config.step_bytes(config.head_size + config.value_size), lone_step_ / 2)) {}
+
+  [[nodiscard]] double steps() const { return steps_; }
+
+  /// The blocks that undivided sequences would give each SM.
+  [[nodiscard]] double sm_blocks() const { return sm_blocks_; }
+
+  /// An SM that has more blocks than the others gets a little more than its share of the memory's speed. Where half of
+  /// the SMs are idle, it also gets its neighbour's.
+  [[nodiscard]] double of_whole(int resident_blocks) const {
+    const double busiest = sm_blocks_ <= 0.5 ? 0.0 : 0.75 * std::ceil(sm_blocks_);
+    return steps_ *
+           std::max(std::ceil(sm_blocks_ / resident_blocks) * lone_step_, std::max(sm_blocks_, busiest) * step_);
+  }
+
+  /// Shares end together, but start more parts, and another kernel merges those.
+  [[nodiscard]] double of_shares() const { return sm_blocks_ * (steps_ * step_ + 130.0) + 2250.0 + 2 * lone_step_; }
+
+ private:
+  double steps_;  // Of a sequence.
+  double sm_blocks_;
+  double lone_step_;  // Of a block that need not wait for memory.
+  double step_;       // Of an SM while all are busy.
 };
 
 }  // namespace warpfit::attn::cache
