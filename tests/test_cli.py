@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import torch
 import warpfit
 from warpfit import _native
 from warpfit._cli import explain
+from warpfit._cli.operations import all_operations
 from warpfit._cli.operations.attention.case import Case, Workload
 from warpfit._cli.timing import time_in_turns
 
@@ -117,6 +119,26 @@ def test_precompile_fills_the_cache_once(tmp_path):
     first, second = (python(*line, WARPFIT_CACHE_DIR=str(tmp_path)).stdout for _ in range(2))
     assert re.findall(r"^(\w+) +sm_75", first, re.MULTILINE) == ["compiled"] * 2  # The forward kernel and the join.
     assert re.findall(r"^(\w+) +sm_75", second, re.MULTILINE) == ["present"] * 2
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100", "h20"])
+@pytest.mark.parametrize(
+    ("name", "flags", "drawn"),
+    [
+        ("attention", {"head_dim": 64}, "length"),
+        ("attention", {"head_dim": 96, "causal": True, "mask": "padding"}, "length"),
+        ("attention-with-cache", {"page_size": 16, "append": True}, "kv_length"),
+    ],
+)
+def test_precompiling_one_problem_serves_all_its_batches_and_lengths(name, flags, drawn, gpu):
+    def binaries(calls):
+        plans = (warpfit.explain(call.function, *call.args, gpu=gpu, **call.options) for call in calls)
+        return {(kernel.name, kernel.config) for plan in plans for kernel in plan.kernels}
+
+    (operation,) = (each for each in all_operations() if each.name == name)
+    rng = random.Random(0)
+    sizes = [{"batch": rng.randint(1, 9), drawn: 16 * round(2 ** rng.uniform(1, 9))} for _ in range(100)]
+    assert binaries(operation.call(flags | each) for each in sizes) <= binaries(operation.calls_of_any_size(flags))
 
 
 def test_bench_gives_a_table_json_and_a_plot(command, tmp_path):

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     calls: list[Call] = []
     for operation in [arguments.operation] if arguments.operation else all_operations():
         flags = operation.given_flags(arguments)
-        calls += [operation.call(flags)] if flags else operation.common_calls()
+        calls += operation.calls_of_any_size(flags) if flags else operation.common_calls()
 
     paths = set()
     for gpu in gpus:

@@ -63,6 +63,11 @@ class Operation:
     suites: Sequence[Suite]
     #: The suite that times the user's own problem.
     own_suite: Callable[[Flags], Suite]
+    #: Sizes are run-time values, but may choose among a few tilings. Between them, these flags lead to all of those.
+    other_sizes: Sequence[Flags] = ()
+
+    def calls_of_any_size(self, flags: Flags) -> list[Call]:
+        return [self.call({**flags, **sizes}) for sizes in ({}, *self.other_sizes)]
 
     def given_flags(self, arguments: argparse.Namespace) -> Flags:
         names = (flag.lstrip("-").replace("-", "_") for flag in self.flags)

@@ -215,7 +215,8 @@ def _own_suite(flags: Flags) -> Suite:
 
 def _common_calls() -> Iterator[Call]:
     for dtype, head_dim, page_size, length in itertools.product(("fp16", "bf16"), (64, 128), (0, 16), (1, 8, 16, 512)):
-        yield Case(length=length, head_dim=head_dim, dtype=dtype, page_size=page_size, rotary=True).call()
+        flags = {"length": length, "head_dim": head_dim, "dtype": dtype, "page_size": page_size, "rotary": True}
+        yield from OPERATION.calls_of_any_size(flags)
 
 
 def _self_test(device: str) -> list[str]:
@@ -238,4 +239,5 @@ OPERATION = Operation(
         Suite("prefill", "A chunk of a prompt, paged, at 2 x 8k", "TFLOP/s", ["warpfit", "attention"], _prefill),
     ],
     own_suite=_own_suite,
+    other_sizes=[{"batch": 1, "length": 1, "kv_length": kv_length} for kv_length in (512, 8192)],
 )

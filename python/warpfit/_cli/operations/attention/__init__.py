@@ -8,12 +8,15 @@ from warpfit._cli.operations.attention import eight_bit
 from warpfit._cli.operations.attention.case import FLAGS, Case, Workload
 from warpfit._cli.operations.attention.suites import SUITES, own_suite
 
+_OTHER_SIZES = [
+    {"batch": 1, "heads": heads, "kv_heads": heads, "length": length, "kv_length": kv_length}
+    for heads, length, kv_length in ((1, 1, 8192), (1, 1, 64), (16, 192, 8192), (16, 8192, 64))
+]
+
 
 def _common_calls() -> Iterator[Call]:
-    # Lengths are run-time values, but the planner may choose other tiles for few queries or for a diagonal.
-    choices = itertools.product(("fp16", "bf16"), (64, 128), (None, "square"), (1, 512, 8192), (False, True))
-    for dtype, head_dim, mask, length, causal in choices:
-        yield Case(length=length, kv_length=8192, head_dim=head_dim, dtype=dtype, causal=causal, mask=mask).call()
+    for dtype, head_dim, mask in itertools.product(("fp16", "bf16"), (64, 128), (None, "square")):
+        yield from OPERATION.calls_of_any_size({"head_dim": head_dim, "dtype": dtype, "mask": mask})
 
 
 def _self_test(device: str) -> list[str]:
@@ -44,4 +47,5 @@ OPERATION = Operation(
     self_test=_self_test,
     suites=[*SUITES, *eight_bit.SUITES],
     own_suite=own_suite,
+    other_sizes=_OTHER_SIZES,
 )
