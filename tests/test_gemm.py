@@ -53,7 +53,7 @@ def test_blocks_take_tile_after_tile(monkeypatch, target):
 @pytest.mark.parametrize(("dtype", "sms", "tiles"), [(torch.float16, 3, 5), (torch.int8, 5, 1)], ids=["fp16", "int8"])
 def test_idle_blocks_share_the_last_tiles(monkeypatch, target, dtype, sms, tiles):
     pin(monkeypatch, target, f"{SMALL['hopper']},sms={sms},splits=1")
-    a, weight = (operand(target, dtype, rows, 4352 // dtype.itemsize) for rows in (9, 64 * tiles - 8))
+    a, weight = (operand(target, dtype, rows, 9472 // dtype.itemsize) for rows in (9, 64 * tiles - 8))
     out_dtype = torch.int32 if dtype == torch.int8 else None
     assert warpfit.explain(warpfit.gemm, a, weight, out_dtype=out_dtype).workspace_bytes > 0
     workspace = torch.full((1 << 16,), 7, dtype=torch.int8, device=target.device)

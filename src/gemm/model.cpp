@@ -16,6 +16,7 @@ struct Costs {
   double busy_share;  // Of the products, where memory is the limit.
   double idle_share;  // How much of the time that a partial wave leaves idle comes back as a faster clock.
   double least_step_clocks;
+  double least_column_clocks;  // One SM's reads from memory add this to it, for each column of the tile.
   double tile_clocks;
   double launch_clocks;
   double part_clocks;  // The sum reads its parts one after another.
@@ -28,10 +29,11 @@ constexpr Costs hopper_costs{.l2_bytes_per_clock = 77.0,
                              .memory_share = 0.43,
                              .busy_share = 0.05,
                              .idle_share = 0.6,
-                             .least_step_clocks = 245.0,
+                             .least_step_clocks = 200.0,
+                             .least_column_clocks = 0.76,
                              .tile_clocks = 400.0,
-                             .launch_clocks = 2300.0,
-                             .part_clocks = 280.0,
+                             .launch_clocks = 1700.0,
+                             .part_clocks = 360.0,
                              .part_bytes = 6.4};
 constexpr Costs portable_costs{.l2_bytes_per_clock = 48.0,
                                .l2_share = 0.25,
@@ -39,6 +41,7 @@ constexpr Costs portable_costs{.l2_bytes_per_clock = 48.0,
                                .busy_share = 0.1,
                                .idle_share = 0.0,
                                .least_step_clocks = 330.0,
+                               .least_column_clocks = 0.0,
                                .tile_clocks = 600.0,
                                .launch_clocks = 3000.0,
                                .part_clocks = 0.0,
@@ -62,11 +65,14 @@ double step_clocks(const Problem& problem, const Candidate& candidate, const Cos
   const double loads = slowdown * loaded_rows * config.step_bytes / costs.l2_bytes_per_clock;
   // The tiles of a wave form a square, whose two sides come from memory.
   const double misses = 2.0 * std::sqrt(tile_area(config) / sms) * config.step_bytes / memory_bytes_per_clock;
-  return std::max({math, loads, costs.least_step_clocks}) + costs.l2_share * loads + costs.memory_share * misses;
+  const double least = costs.least_step_clocks + costs.least_column_clocks * config.block_columns;
+  return std::max({math, loads, least}) + costs.l2_share * loads + costs.memory_share * misses;
 }
 
-double hopper_overheads(const Problem& problem, const Config& config, bool shares, double memory_rate) {
-  const double handover = 2700.0 + 0.11 * tile_area(config);
+double hopper_overheads(const Problem& problem, const Config& config, const Sharing& sharing, double memory_rate) {
+  const bool shares = sharing.tiles > 0;
+  const double handover =
+      490.0 + 0.157 * tile_area(config) + 715.0 * ceil_div(sharing.tiles, std::max(sharing.helpers, 1));
   const double cluster_start = 690.0;
   // A weight that several clusters read passes through both halves of L2.
   const double second_read = 0.058 * problem.columns * problem.depth * bytes_of(config.element) / memory_rate;
@@ -77,13 +83,18 @@ double hopper_overheads(const Problem& problem, const Config& config, bool share
 }  // namespace
 
 Sharing share_last_wave(const Problem& problem, const Config& config, int64_t clusters) {
-  constexpr int handover_steps = 4;  // About what it takes to write a tile's sums, or to read them.
+  // Writing a tile's sums, or reading them, takes about four steps, and then a fence that is the same for any tile.
+  constexpr int copy_steps = 4;
+  constexpr double fence_clocks = 2000.0;
+  constexpr double shortest_step_clocks = 245.0;
+  const double step = std::max(math_clocks({.config = config, .is_hopper = true}), shortest_step_clocks);
+  const int handover_steps = copy_steps + static_cast<int>(fence_clocks / step);
   const auto tiles = static_cast<int>(tile_count(problem, config) % clusters);
   if (tiles == 0) return {};
   const int helpers = static_cast<int>(std::min<int64_t>(clusters - tiles, tiles));
   const int turns = ceil_div(tiles, helpers);
   const int tail_steps = (step_count(problem, config) - turns * handover_steps) / (turns + 1);
-  return tail_steps >= 2 * handover_steps ? Sharing{tiles, tail_steps, helpers} : Sharing{};
+  return tail_steps >= handover_steps + copy_steps ? Sharing{tiles, tail_steps, helpers} : Sharing{};
 }
 
 Sharing sharing_of(const Problem& problem, const Candidate& candidate, int sms) {
@@ -110,7 +121,7 @@ double estimate_clocks(const Problem& problem, const Candidate& candidate, int s
   const double memory_rate = memory_bytes_per_clock * sms;
   const double operand_bytes = 1.0 * (problem.rows + problem.columns) * problem.depth * bytes_of(config.element);
   double clocks = std::max(busy, operand_bytes / memory_rate) + costs.busy_share * busy;
-  if (candidate.is_hopper) clocks += hopper_overheads(problem, config, sharing.tiles > 0, memory_rate);
+  if (candidate.is_hopper) clocks += hopper_overheads(problem, config, sharing, memory_rate);
   if (candidate.splits > 1) {
     const double part = costs.part_clocks + costs.part_bytes * problem.rows * problem.columns / memory_rate;
     clocks += costs.launch_clocks + candidate.splits * part;
