@@ -47,8 +47,8 @@ def test_every_scheme_matches_the_dense_layer(target, scheme):
         pytest.param("2x8", 1, 576, 75, "", "table", id="last-strip-short"),
         pytest.param("2x8", 1, 576, 1100, "table:sms=1,tables=4", "table", id="four-tables-and-many-features"),
         pytest.param("2x8", 1, 6464, 500, "table:sms=26,tables=2", "table", id="many-strips-joined"),
-        pytest.param("2x8", 3, 3392, 300, "table:sms=28,tables=2", "table", id="pairs-of-rows-joined"),
-        pytest.param("2x8", 3, 576, 300, "table:sms=1,tables=4", "table", id="pairs-of-rows-in-parts"),
+        pytest.param("2x8", 3, 3392, 300, "table:sms=28,tables=2,rows=2", "table", id="pairs-of-rows-joined"),
+        pytest.param("2x8", 3, 576, 300, "table:sms=1,tables=4,rows=2", "table", id="pairs-of-rows-in-parts"),
         pytest.param("2x8", 3, 1088, 700, "mma:sms=1", "mma", id="idle-warp-and-many-passes"),
         pytest.param("2x8", 7, 576, 75, "", "mma", id="eight-rows"),
         pytest.param((2, 7, 24), 2, 192, 40, "table", "table", id="short-codes-and-an-odd-group"),
@@ -164,7 +164,7 @@ def test_two_rows_of_a_table_keep_their_own_ranges(target, entries, scale, row_s
     ("rows", "width", "height"), [(1, 64, 1), (1, 576, 75), (1, 6464, 1001), (2, 1088, 17), (3, 3392, 700)]
 )
 def test_joined_strips_leave_no_mark_for_a_later_call(target, rows, width, height, monkeypatch):
-    monkeypatch.setenv("WARPFIT_KERNEL", "table:sms=30,tables=2")
+    monkeypatch.setenv("WARPFIT_KERNEL", "table:sms=30,tables=2,rows=2")
     workspaces, allocate = [], _operator._allocate_workspace
     monkeypatch.setattr(
         _operator, "_allocate_workspace", lambda *args: workspaces.append(allocate(*args).zero_()) or workspaces[-1]

@@ -107,7 +107,7 @@ Plan plan_dense(const LinearProblem& problem, const runtime::DeviceInfo& device,
   Steps steps(problem, nullptr);
   Plan both = plan(steps.dequantize, device, pin);
   const Plan product = mm::plan(steps.product, device, pin.allows(dequantize_kernel.name) ? runtime::Pin() : pin);
-  const int repays = problem.rows >= balanced_rows / 5 ? 1 : 0;
+  const int repays = problem.rows >= balanced_rows / 3 ? 1 : 0;
   if (can_supply(steps, both, product) && pin.setting("overlap", {0, 1}).value_or(repays) != 0) {
     Launch launch = *product.launches.begin();
     steps.dequantize.layer.out_features = early_features(steps.product, launch);

@@ -1,4 +1,4 @@
-// Cuts a problem up for aqlm_gather. Time is counted in entries that one SM takes from L2 while all the others do.
+// Cuts a problem up for aqlm_gather. Times are in units of 0.6 nanoseconds, and were fitted on an H200.
 #include <algorithm>
 #include <bit>
 #include <cstdint>
@@ -15,24 +15,35 @@ constexpr int most_strips = 16;
 
 /// Of a block with this many features, rows and steps.
 double block_time(const Config& config, int features, int rows, int steps, bool leaves_parts) {
-  constexpr double start_steps = 2;
-  const double loads = features * (config.entry_chunks() == 1 ? 8.0 : 4.0) + 2.5 * rows;  // L2 sends two chunks as one.
-  const double latency = 600 + 2.5 * gather::tile_features(config);      // Each step waits for its codes.
-  const double parts = leaves_parts ? 0.5 * features * rows + 2000 : 0;  // Written, and read by another kernel.
-  return (steps + start_steps) * std::max(loads, latency) + parts;
+  constexpr double start_steps = 2.6;
+  const double lookups = features * (config.entry_chunks() == 1 ? 8.0 : 4.0);  // L2 sends two chunks as one.
+  // Each step waits for its codes, and multiplies the whole tile however little of it is in use.
+  const double latency = 290 + 0.85 * lookups + gather::tile_features(config) * (1.4 + config.batch_rows / 47.0);
+  const double parts = leaves_parts ? 0.3 * features * rows : 0;  // Written, and read by another kernel.
+  return (steps + start_steps) * std::max(lookups + 3.5 * rows, latency) + parts;
 }
 
-/// Two thirds of the SMs are enough to keep L2 busy.
-double waves_of(std::int64_t blocks, int sms) {
-  const std::int64_t whole = blocks / sms;
-  const double rest = static_cast<double>(blocks % sms) / sms;
-  return static_cast<double>(whole) + (rest == 0 ? 0.0 : std::max(rest, 0.7));
+/// Blocks that start early, beside the kernel ahead, may pair up on an SM and leave another idle. That slows full ones.
+double crowding(const Launch& launch, bool are_full, const runtime::DeviceInfo& device) {
+  const bool may_pair = 2 * (launch.shared_bytes + device.reserved_shared_bytes) <= device.shared_bytes_per_sm;
+  return may_pair && are_full && launch.splits > 1 && launch.blocks <= device.sm_count ? 1.15 : 1.0;
+}
+
+/// Each batch of rows gathers the weights anew, while `dequantize` and the GEMM gather them once, but write them. Only
+/// Hopper has batches so tall that two can win, or one lose.
+bool beats_dense(const LinearProblem& problem, const runtime::DeviceInfo& device, double time) {
+  const Layer& layer = problem.layer;
+  if (problem.rows <= 128 || layer.in_features == 0) return true;
+  if (problem.rows > 512 || !device.features.has(Feature::warpgroup_mma)) return false;
+  const double entries = layer.in_features / 8.0 * layer.out_features / device.sm_count;
+  const double to_write = layer.scheme.in_group == chunk_elements ? 2.8 : 2.1;
+  return time < 9700 + entries * (to_write + round_up(problem.rows, 64) / 292.0);
 }
 
 }  // namespace
 
-std::optional<Launch> tile_gather(Config config, const LinearProblem& problem, const runtime::DeviceInfo& device,
-                                  const runtime::Pin& pin) {
+std::optional<Tiles> tile_gather(Config config, const LinearProblem& problem, const runtime::DeviceInfo& device,
+                                 const runtime::Pin& pin) {
   const Layer& layer = problem.layer;
   const bool on_warpgroups = device.features.has(Feature::warpgroup_mma);
   const int rows = std::min(problem.rows, on_warpgroups ? 256 : 128);
@@ -60,13 +71,17 @@ std::optional<Launch> tile_gather(Config config, const LinearProblem& problem, c
       const auto filled = round_up<std::int64_t>(ceil_div(layer.out_features, tile_features) * range_blocks, sms);
       const int features = work.range_features(layer.out_features, filled / range_blocks);
       const std::int64_t blocks = range_blocks * ceil_div(layer.out_features, features);
-      const double time = waves_of(blocks, sms) * block_time(config, features, rows, strip_steps, strips > 1);
+      const Launch launch{kernel, blocks, work.shared_bytes, strips};
+      const double time = static_cast<double>(ceil_div<std::int64_t>(blocks, sms)) *
+                          block_time(config, features, rows, strip_steps, strips > 1) *
+                          crowding(launch, features == tile_features, device);
       if (best && time >= least) continue;
-      best = Launch{kernel, blocks, work.shared_bytes, strips};
+      best = launch;
       least = time;
     }
   }
-  return best;
+  if (!best) return std::nullopt;
+  return Tiles{*best, beats_dense(problem, device, least)};
 }
 
 }  // namespace warpfit::aqlm

@@ -43,21 +43,21 @@ struct Work {
 /// Of any kernel but `wgmma_kernel`, which has a schedule of its own. `splits` is the launch's.
 Work work_of(const runtime::Kernel& kernel, const Layer& layer, int rows, int splits = 1);
 
-struct WgmmaTiles {
+struct Tiles {
   runtime::Launch launch;
   bool beats_dense;  // `plan_dense`.
 };
 
 /// The tiles that should end soonest. Empty if none fit.
-std::optional<WgmmaTiles> tile_wgmma(const Config& base, const LinearProblem& problem,
-                                     const runtime::DeviceInfo& device, const runtime::Pin& pin);
+std::optional<Tiles> tile_wgmma(const Config& base, const LinearProblem& problem, const runtime::DeviceInfo& device,
+                                const runtime::Pin& pin);
 /// The workspace of a launch whose blocks join their sums.
 std::size_t handover_bytes(const runtime::Launch& launch);
 void launch_wgmma(const Arguments& arguments, const runtime::Launch& launch, runtime::Stream& stream);
 
 /// Gives aqlm_gather the tiles and the strips that end soonest. Empty if none fit.
-std::optional<runtime::Launch> tile_gather(Config config, const LinearProblem& problem,
-                                           const runtime::DeviceInfo& device, const runtime::Pin& pin);
+std::optional<Tiles> tile_gather(Config config, const LinearProblem& problem, const runtime::DeviceInfo& device,
+                                 const runtime::Pin& pin);
 
 /// Many rows repay writing the dense matrix.
 runtime::Plan plan_dense(const LinearProblem& problem, const runtime::DeviceInfo& device, const runtime::Pin& pin);

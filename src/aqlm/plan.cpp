@@ -22,6 +22,8 @@ using runtime::Plan;
 /// Every part scans all the codes, at about a tenth of what a lookup in L2 costs.
 constexpr int most_parts = 8;
 constexpr int finish_threads = 128;
+/// With fewer lookups for each SM, how soon a kernel starts matters more than how fast it runs.
+constexpr double small_layer_chunks = 38000;
 
 bool is_aligned(const void* data, int bytes) { return reinterpret_cast<std::uintptr_t>(data) % bytes == 0; }
 
@@ -203,10 +205,11 @@ Choice choose_table(const LinearProblem& problem, const DeviceInfo& device, cons
     return refuse("needs rows of codes within 4 GiB of the next");
   // Two rows share a word. Their input must stay in registers beside the entries while the tables are made.
   const int word_chunks = ceil_div(layer.scheme.in_group / 2, layer.scheme.codebooks);
-  const bool pairs = problem.rows > 1 && pin.setting("rows", {1, 2}).value_or(2) == 2;
+  const int sms = max(pin.setting("sms").value_or(device.sm_count), 1);
+  const bool wastes_a_pair = problem.rows == 3 && sm_codes(layer, sms) < small_layer_chunks;
+  const bool pairs = problem.rows > 1 && pin.setting("rows", {1, 2}).value_or(wastes_a_pair ? 1 : 2) == 2;
   Config config = config_of(problem.element, layer.scheme, chunk_elements, pairs ? 2 : 1);
   // With four tables a load takes whole cache lines. An SM must look up enough codes to repay making them.
-  const int sms = max(pin.setting("sms").value_or(device.sm_count), 1);
   const double codes = sm_codes(layer, sms) * ceil_div(problem.rows, config.batch_rows);
   const bool has_room = has_room_for_four_tables(device) && word_chunks * config.batch_rows <= 16;
   const bool repays = codes >= 40000.0 * config.entry_chunks();
@@ -329,12 +332,9 @@ Choice choose_gather(const LinearProblem& problem, const DeviceInfo& device, con
   if (!has_tensor_cores(problem, device)) return refuse(needs_tensor_cores);
   if (!has_plain_codes(layer)) return refuse("needs one codebook, an out group of 1 and contiguous rows of codes");
   if (!in_chunks(layer, problem.input)) return refuse(needs_chunks);
-  const auto launch = tile_gather(config_of(problem.element, layer.scheme, chunk_elements, 0), problem, device, pin);
-  if (!launch) return refuse("has no tile that fits this GPU and the settings");
-  // Each batch of rows gathers the weights anew. Only two of the tallest, nearly full, cost less than writing them.
-  const int batch_rows = launch->kernel.config<Config>().batch_rows;
-  const bool fills_two = batch_rows == 256 && problem.rows > 448 && problem.rows <= 512;
-  return {.launch = launch, .loses_to_dense = problem.rows > batch_rows && !fills_two && layer.in_features > 0};
+  const auto tiles = tile_gather(config_of(problem.element, layer.scheme, chunk_elements, 0), problem, device, pin);
+  if (!tiles) return refuse("has no tile that fits this GPU and the settings");
+  return {.launch = tiles->launch, .loses_to_dense = !tiles->beats_dense};
 }
 
 Choice choose_wgmma(const LinearProblem& problem, const DeviceInfo& device, const Pin& pin) {
@@ -357,7 +357,7 @@ Choice choose_wgmma(const LinearProblem& problem, const DeviceInfo& device, cons
     return refuse("needs an even number of out features, in aligned and contiguous rows");
   Config config = config_of(problem.element, scheme, chunk_elements, 1);
   config.placement = Placement::replicated;
-  const std::optional<WgmmaTiles> tiles = tile_wgmma(config, problem, device, pin);
+  const std::optional<Tiles> tiles = tile_wgmma(config, problem, device, pin);
   if (!tiles) return refuse("has no tile that fits this GPU's shared memory and the settings");
   return {.launch = tiles->launch, .loses_to_dense = !tiles->beats_dense};
 }
@@ -430,11 +430,14 @@ bool is_meant_for(const runtime::KernelSource& source, const LinearProblem& prob
   if (&source == &table_kernel) {
     // A word serves two rows, and costs a quarter of a chunk. Pairs start slowly, and two tables leave many strips.
     const int most_rows = scheme.in_group / (has_room_for_four_tables(device) ? 2 : 4);
-    return problem.rows == 1 || (scheme.code_bytes() == 1 && problem.rows <= most_rows && chunks >= 16000);
+    if (problem.rows == 1 || scheme.code_bytes() != 1) return problem.rows == 1;
+    if (problem.rows <= most_rows) return chunks >= 16000;
+    // One pair more still ends before the tensor cores' kernels have finished a small layer.
+    return has_room_for_four_tables(device) && problem.rows <= most_rows + 2 && chunks < small_layer_chunks;
   }
   if (&source != &wgmma_kernel) return true;
   // With one batch of rows, `mma` starts sooner and `wgmma` runs faster.
-  return scheme.code_bytes() == 1 && (problem.rows > 16 || (problem.rows > 4 && chunks >= 120000));
+  return scheme.code_bytes() == 1 && (problem.rows > 16 || (problem.rows > 4 && chunks >= small_layer_chunks));
 }
 
 /// A kernel that never writes the weights looks them up anew for each batch of rows.

@@ -136,8 +136,8 @@ core::BoundedList<int, tilings.size()> likely_heights(int rows) {
 
 }  // namespace
 
-std::optional<WgmmaTiles> tile_wgmma(const Config& base, const LinearProblem& problem, const DeviceInfo& device,
-                                     const Pin& pin) {
+std::optional<Tiles> tile_wgmma(const Config& base, const LinearProblem& problem, const DeviceInfo& device,
+                                const Pin& pin) {
   const Layer& layer = problem.layer;
   const int sms = max(pin.setting("sms").value_or(device.sm_count), 1);
   const auto heights = likely_heights(problem.rows);
@@ -172,7 +172,7 @@ std::optional<WgmmaTiles> tile_wgmma(const Config& base, const LinearProblem& pr
     if (tiles > sms && tiles % sms != 0 && shares_fit) consider(*config, 1, 1);
   }
   if (!best) return std::nullopt;
-  return WgmmaTiles{*best, least < dense_cost(problem, device)};
+  return Tiles{*best, least < dense_cost(problem, device)};
 }
 
 std::size_t handover_bytes(const Launch& launch) {
