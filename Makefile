@@ -25,7 +25,8 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 LOCK := $(if $(shell command -v flock),flock build/.lock)
 MODULE := _native.abi3.so
-OLDEST_NVRTC := build/oldest-nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
+# The oldest releases that warpfit accepts, and that it trusts with wgmma.
+OLD_NVRTCS := build/nvrtc-12.1.105 build/nvrtc-12.4.127
 CXX_FILES = $(shell find $(wildcard include src kernels python tests examples benchmarks) \
                          -name '*.[ch]pp' -o -name '*.cuh' -o -name '*.cu')
 
@@ -35,11 +36,10 @@ CXX_FILES = $(shell find $(wildcard include src kernels python tests examples be
 demo: module .venv/.installed-demo
 	$(BIN)/python examples/dinov2.py $(ARGS)
 
-test: build .venv/.installed-test build/oldest-nvrtc
+test: build .venv/.installed-test $(OLD_NVRTCS)
 	$(call compile,ON,all)
 	$(BIN)/ctest --test-dir build --output-on-failure --no-tests=error
-	if test -e $(OLDEST_NVRTC); then export WARPFIT_TEST_OLDEST_NVRTC=$(CURDIR)/$(OLDEST_NVRTC); fi; \
-	  $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
 build: compiler googletest .venv/.installed-build $(BIN)/warpfit
 	$(call compile,ON,_native warpfit_emulator)
@@ -116,6 +116,6 @@ $(BIN)/warpfit: | $(BIN)/uv
 	@printf '#!/bin/sh\nexec %s -m warpfit "$$@"\n' $(BIN)/python >$@
 	@chmod +x $@
 
-build/oldest-nvrtc: | $(BIN)/uv
-	$(INSTALL) --target $@ nvidia-cuda-nvrtc-cu12==12.1.105 || { \
-	  rm -rf $@; echo "NVRTC 12.1 could not be installed, so its tests will be skipped."; }
+build/nvrtc-%: | $(BIN)/uv
+	$(INSTALL) --target $@ nvidia-cuda-nvrtc-cu12==$* || { \
+	  rm -rf $@; echo "NVRTC $* could not be installed, so its tests will be skipped."; }

@@ -1,8 +1,8 @@
 """Real NVRTC compiles the main plans for every architecture, and ptxas has no complaint. No GPU is needed."""
 
 import ast
-import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -143,11 +143,15 @@ def test_every_operation_compiles_for_the_targets_that_no_card_imitates(operatio
         assert_clean(kernel, may_spill=True)
 
 
+def old_nvrtc(version):
+    found = list((Path(__file__).parents[1] / "build").glob(f"nvrtc-{version}.*/**/libnvrtc.so.12"))
+    if not found:
+        pytest.skip(f"needs the NVRTC {version} that `make test` installs")
+    return str(found[0])
+
+
 @pytest.mark.parametrize("gpu", TARGETS)
-def test_the_oldest_nvrtc_serves_every_gpu(gpu):
-    oldest = os.environ.get("WARPFIT_TEST_OLDEST_NVRTC")
-    if not oldest:
-        pytest.skip("WARPFIT_TEST_OLDEST_NVRTC does not name NVRTC 12.1, as `make test` has it do")
+def test_the_oldest_nvrtc_serves_every_gpu_but_is_not_trusted_with_wgmma(gpu):
     code = f"""
 assert _native.nvrtc_status()["version"] == "12.1", _native.nvrtc_status()
 import locale
@@ -156,15 +160,18 @@ plans = {[PLANS["bf16-128"], PLANS["every-option"]]}
 print([kernel for plan in plans for kernel in _native.compile("attention", plan, {gpu!r})])
 assert locale.nl_langinfo(locale.CODESET) == encoding
 """
-    kernels = ast.literal_eval(process.run(code, WARPFIT_NVRTC=oldest)[0])
+    printed, warnings = process.run(code, WARPFIT_NVRTC=old_nvrtc("12.1"))
+    assert warnings.count("name NVRTC 12.4 or newer") == (gpu == "h100")
+    kernels = [kernel for kernel in ast.literal_eval(printed) if kernel["name"] != "attention_join"]
     assert len(kernels) == 3
     for kernel in kernels:
+        assert "hopper" not in kernel["name"]
         if gpu in BLACKWELL:
             assert kernel["target"] == "compute_90"
             assert re.search(rb"^\.target sm_90$", kernel["image"], re.MULTILINE)
             assert b"wgmma" not in kernel["image"]
         else:
-            assert kernel["target"] == TARGETS[gpu]
+            assert kernel["target"] == TARGETS[gpu].removesuffix("a")
             assert_clean(kernel, may_spill=True)
 
 
@@ -181,26 +188,37 @@ print(kernels)
 """
 
 
-def test_the_oldest_nvrtc_compiles_the_other_kernels():
-    """It refuses some C++, crashes on some, and serialises wgmma where later ones do not."""
-    oldest = os.environ.get("WARPFIT_TEST_OLDEST_NVRTC")
-    if not oldest:
-        pytest.skip("WARPFIT_TEST_OLDEST_NVRTC does not name NVRTC 12.1, as `make test` has it do")
+def compile_with(version, problems):
+    """Old releases refuse some C++, crash on some, and serialise wgmma where later ones do not."""
+    kernels = ast.literal_eval(process.run(_COMPILE_PROBLEMS.format(problems), WARPFIT_NVRTC=old_nvrtc(version))[0])
+    for kernel in kernels:
+        assert_clean(kernel, may_spill=True)
+    return {kernel["name"] for kernel in kernels}
+
+
+def test_the_oldest_nvrtc_compiles_the_other_operations():
     problems = [
         ("h100", "attention", {"precision": "int8_fp8", "length": 32768, "head_dim": 64}),
-        ("h100", "attention", {"precision": "int8_fp16", "length": 32768}),
-        ("h100", "attention-backward", {"batch": 8, "length": 1024, "causal": True}),
+        ("h100", "attention-backward", {"head_dim": 64}),
         ("h100", "attention-with-cache", {"page_size": 16}),
-        ("h100", "attention-with-cache", {"length": 512, "page_size": 16}),
-        *(("h100", "aqlm", {"rows": rows}) for rows in (1, 16, 64)),
+        *(("h100", "aqlm", {"rows": rows}) for rows in (1, 16)),
         *(("h100", "aqlm", {"scheme": (1, 16), "rows": rows}) for rows in (64, 2048)),
-        ("h100", "gemm", {"m": 4096, "n": 12288, "k": 6144}),
         ("t4", "attention-varlen", {"head_dim": 32}),
         ("rtx4090", "attention-with-cache", {"head_dim": 64, "fp8": True, "rotary": True}),
         ("rtx4090", "gemm", {"dtype": "fp8", "m": 16}),
     ]
-    kernels = ast.literal_eval(process.run(_COMPILE_PROBLEMS.format(problems), WARPFIT_NVRTC=oldest)[0])
-    names = {kernel["name"] for kernel in kernels}
-    assert {"attention_forward_int8_fp16_hopper", "attention_cache_hopper", "aqlm_wgmma", "aqlm_gemm"} <= names
-    for kernel in kernels:
-        assert_clean(kernel, may_spill=True)
+    assert {"attention_backward_portable", "aqlm_gather", "gemm_portable"} <= compile_with("12.1", problems)
+
+
+def test_the_oldest_nvrtc_for_wgmma_compiles_the_hopper_family():
+    problems = [
+        ("h100", "attention", {"precision": "int8_fp8", "length": 32768, "head_dim": 64}),
+        ("h100", "attention", {"precision": "int8_fp16", "length": 32768}),
+        ("h100", "attention-backward", {"batch": 8, "length": 1024, "causal": True}),
+        ("h100", "attention-with-cache", {"length": 512, "page_size": 16}),
+        ("h100", "aqlm", {"rows": 64}),
+        ("h100", "aqlm", {"scheme": (1, 16), "rows": 2048}),
+        ("h100", "gemm", {"m": 4096, "n": 12288, "k": 6144}),
+    ]
+    wanted = {"attention_forward_int8_fp16_hopper", "attention_cache_hopper", "aqlm_wgmma", "aqlm_gemm"}
+    assert wanted <= compile_with("12.4", problems)

@@ -2,11 +2,15 @@
 #include "runtime/target.hpp"
 
 #include "core/errors.hpp"
+#include "runtime/log.hpp"
 
 namespace warpfit::runtime {
 namespace {
 
 constexpr int hopper = 90;
+// 12.1 and 12.2 may let a warp use registers that it has given away, which ends in an illegal instruction. 12.3 is
+// untested.
+constexpr int first_nvrtc_with_warpgroups = 12040;
 constexpr int first_nvrtc_with_fp8_mma = 12040;
 constexpr int first_nvrtc_with_fp8_half_sums = 12080;
 
@@ -65,6 +69,12 @@ Fit fit(const DeviceInfo& gpu, const DeviceInfo& card, const CompilerInfo& compi
   }
   target.is_virtual = target.architecture != card.capability;
   target.features.bits = gpu.features.bits & instructions_of(target.architecture);
+  if (compiler.version < first_nvrtc_with_warpgroups && target.features.has(Feature::warpgroup_mma)) {
+    target.features.bits &= ~bit(Feature::warpgroup_mma);
+    warn_once(core::concat("NVRTC ", version_text(compiler.version), " cannot build the fastest kernels for ", gpu.name,
+                           ", so slower ones run; name NVRTC ", version_text(first_nvrtc_with_warpgroups),
+                           " or newer in WARPFIT_NVRTC"));
+  }
   if (compiler.version < first_nvrtc_with_fp8_mma) target.features.bits &= ~bit(Feature::fp8_mma);
   if (compiler.version < first_nvrtc_with_fp8_half_sums) target.features.bits &= ~bit(Feature::fp8_half_sums);
 

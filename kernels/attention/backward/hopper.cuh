@@ -117,8 +117,8 @@ class HopperBackward {
   static constexpr Element type = Config.element;
   static constexpr bool packed = Config.packed != 0;
   /// Whether a tile leaves its last dQ to the next. One that may wait for its turn at the mask's gradient must owe
-  /// none. An older ptxas would serialise every wgmma.
-  static constexpr bool carries_debt = Config.key_stages == 2 && !Config.mask_gradient && !compiler_precedes<12, 4>;
+  /// none.
+  static constexpr bool carries_debt = Config.key_stages == 2 && !Config.mask_gradient;
   static constexpr int block_queries = Config.block_queries;
   static constexpr int key_columns = min(Config.head_size, chunk_columns);
   static constexpr int value_columns = min(Config.value_size, chunk_columns);
