@@ -27,8 +27,10 @@ def test_each_sequence_attends_within_itself(target, options):
     varlen.check_forward(*varlen.pack(Inputs(target), queries, keys, heads=4, key_heads=2), **options)
 
 
-def test_equal_lengths_give_the_bits_of_an_ordinary_batch(target):
+def test_equal_lengths_give_the_bits_of_an_ordinary_batch_in_the_same_tiling(target, monkeypatch):
     q, k, v = Inputs(target).qkv(40, 70, batch=3, heads=2)
+    if any("hopper" in kernel.name for kernel in warpfit.explain(warpfit.attention, q, k, v).kernels):
+        monkeypatch.setenv("WARPFIT_KERNEL", "hopper:block_keys=128")  # Packed sequences take no shorter blocks.
     cu_q, cu_k = varlen.offsets([40] * 3, q.device), varlen.offsets([70] * 3, q.device)
     out = warpfit.attention_varlen(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu_q, cu_k, 40, 70, causal=True)
     assert torch.equal(out, warpfit.attention(q, k, v, causal=True).flatten(0, 1))
