@@ -9,7 +9,7 @@ namespace {
 // These fit the times of 750 random problems on an H200 to about 3%.
 constexpr double column_time = 2.42e-4;  // Of one score, for each column of q and of v.
 constexpr double time_to_join = 3500.0;
-constexpr double time_per_joined_element = 1.4e-4;
+constexpr double time_per_joined_element = 2.4e-4;
 
 /// Bounds the workspace. Finer pieces would even out little more.
 constexpr int most_pieces_per_slot = 4;
