@@ -66,9 +66,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def target(request):
+def target(request, monkeypatch):
     with request.param.entered() as entered:
         yield entered
+        monkeypatch.undo()  # Any later, and it would put the target's pin back for the tests that follow.
 
 
 @pytest.fixture
