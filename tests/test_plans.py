@@ -224,6 +224,13 @@ def test_only_short_sequences_take_short_blocks_of_keys_where_long_ones_fit():
     assert {block_keys(length) for length in range(1025, 9000, 97)} == {128}
 
 
+@pytest.mark.parametrize(("batch", "heads", "length", "consumers"), [(6, 12, 284, 3), (6, 8, 327, 2)])
+def test_a_second_round_of_only_the_shortest_tiles_counts_for_little(batch, heads, length, consumers):
+    call = Call(batch=batch, heads=heads, key_heads=heads, queries=length, keys=length, causal=1)
+    kernel = forward_of(call.plan("h100"))
+    assert (kernel["threads"], kernel["blocks"]) == (128 * (1 + consumers), 132)
+
+
 def test_brief_causal_calls_do_without_a_counter_of_tiles():
     def has_counter(**settings):
         plan = replace(Call(batch=8, queries=512, keys=512, causal=1), **settings).plan("h100")

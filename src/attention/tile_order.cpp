@@ -17,13 +17,12 @@ int heads_in_cache(const Problem& problem, std::int64_t l2_bytes) {
   return shape.heads / shape.key_heads * section_size(key_heads, head_bytes, l2_bytes);
 }
 
-/// Whether later queries see more keys than earlier ones.
+}  // namespace
+
 bool tiles_grow(const Problem& problem) {
   const Reach& reach = problem.scoring.reach;
   return reach.right < problem.shape.keys && reach.left >= problem.shape.keys / 2;
 }
-
-}  // namespace
 
 // Where tiles grow, as many heads as can go together, so that the longest tiles come first. Others go one key head at
 // a time, which is kinder to L2, and only the end is sorted if they may differ at all.

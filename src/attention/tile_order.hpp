@@ -9,6 +9,9 @@
 
 namespace warpfit::attn {
 
+/// Whether later queries see more keys than earlier ones.
+[[nodiscard]] bool tiles_grow(const Problem& problem);
+
 [[nodiscard]] Schedule query_schedule(const Problem& problem, const ForwardConfig& config, std::int64_t l2_bytes);
 
 /// Whether the Hopper kernel draws its `tiles` from a counter in the workspace. Otherwise they are dealt out.

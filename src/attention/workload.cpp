@@ -3,16 +3,19 @@
 #include <algorithm>
 #include <cmath>
 
+#include "attention/tile_order.hpp"
+
 namespace warpfit::attn {
 namespace {
 
-// These fit the times of 750 random problems on an H200 to about 3%.
+// These fit the times of 900 random problems on an H200 to about 3%.
 constexpr double column_time = 2.42e-4;  // Of one score, for each column of q and of v.
-constexpr double time_to_join = 3500.0;
+constexpr double time_to_join = 4500.0;  // On the high side, since a cut that gains little often loses.
 constexpr double time_per_joined_element = 2.4e-4;
 
 /// Bounds the workspace. Finer pieces would even out little more.
 constexpr int most_pieces_per_slot = 4;
+constexpr int few_rounds = 4;
 
 /// A softmax takes as long as the products of some number of columns, which falls as more consumers cover it. The
 /// slower of the two sets the pace, and both where they are close.
@@ -40,6 +43,20 @@ TileCosts portable_costs(const ForwardConfig& config) {
   const double products = (config.head_size + config.value_size) * config.value_chunks;
   const double saving = config.int8_scores == 0 ? 1.0 : config.staged() ? 0.55 : 0.8;
   return {.score_time = 2.23 * column_time * products * saving, .keys_to_start_a_tile = 180.0};
+}
+
+/// Over a few rounds, what counts is which tiles meet on one SM. They are dealt forwards and backwards, longest first,
+/// so the busiest SM is the first, the last, or the one that gets the last tile.
+template <typename TileTime>
+double dealt_time(int tiles, int sms, const TileTime& time_of) {
+  const auto turn = [&](int round, int sm) { return round % 2 == 0 ? sm : sms - 1 - sm; };
+  double most = 0.0;
+  for (const int sm : {0, sms - 1, turn((tiles - 1) / sms, (tiles - 1) % sms)}) {
+    double own = 0.0;
+    for (int round = 0; round * sms + turn(round, sm) < tiles; ++round) own += time_of(round * sms + turn(round, sm));
+    most = std::max(most, own);
+  }
+  return most;
 }
 
 TileCosts costs_of(Family family, const ForwardConfig& config) {
@@ -73,6 +90,12 @@ Workload::Workload(const Problem& problem, Family family, const ForwardConfig& c
     const int edges = (band.left < band.keys ? 1 : 0) + (band.right < band.keys ? 1 : 0);
     skipped_ = 0.125 * edges * std::max(rows - config.block_keys, 0) / config.block_keys;
   }
+  if (family == Family::hopper && !problem.packed && tiles_grow(problem) && tiles_ > slots &&
+      tiles_ <= std::int64_t{few_rounds} * slots) {
+    dealt_time_ = dealt_time(static_cast<int>(tiles_), slots, [&](int index) {
+      return tile_time(key_blocks(blocks - 1 - index / (shape.batch * shape.heads)));
+    });
+  }
 }
 
 double Workload::tile_time(double blocks) const {
@@ -83,13 +106,14 @@ double Workload::tile_time(double blocks) const {
 
 // What tiles have beyond the shortest spreads evenly, since the longest come first. The rest goes in whole rounds.
 double Workload::time(const Cut& cut) const {
+  const double to_fill = config_.block_keys * config_.block_queries() * costs_.score_time;  // Overlaps with nothing.
+  if (cut.tiles == 0 && dealt_time_) return to_fill + *dealt_time_;
   const auto rounds = [&](std::int64_t count) { return static_cast<double>(ceil_div<std::int64_t>(count, slots_)); };
   const double spread = (tile_time(mean_) - tile_time(fewest_)) * static_cast<double>(tiles_) / slots_;
   const double all = spread + rounds(tiles_ - cut.tiles) * tile_time(fewest_) +
                      rounds(cut.pieces()) * tile_time(ceil_div(fewest_, cut.parts));
   const double longest = tile_time(cut.tiles == tiles_ ? ceil_div(most_, cut.parts) : most_);
   const double joined = 1.0 * cut.pieces() * config_.block_queries() * config_.value_size * config_.value_chunks;
-  const double to_fill = config_.block_keys * config_.block_queries() * costs_.score_time;  // Overlaps with nothing.
   return to_fill + std::max(all, longest) + (cut.tiles == 0 ? 0.0 : time_to_join + joined * time_per_joined_element);
 }
 

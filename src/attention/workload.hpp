@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "attention/forward_kernels.hpp"
 #include "attention/join.hpp"
@@ -41,7 +42,8 @@ class Workload {
   int fewest_;
   int most_;
   double mean_;
-  double skipped_ = 0.0;  // As many as take the time that the band's edges save.
+  double skipped_ = 0.0;              // As many as take the time that the band's edges save.
+  std::optional<double> dealt_time_;  // Of the busiest SM with no cut, where that is known tile by tile.
 };
 
 }  // namespace warpfit::attn
