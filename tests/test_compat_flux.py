@@ -1,5 +1,6 @@
 """The drop-in for Flux."""
 
+import weakref
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,20 @@ def follow_conventions(group):
 @groups(Group("cpu", "aa"), Group("gpu", "aa"))
 def test_biases_scales_and_buffers_keep_their_meaning(group):
     group.run(follow_conventions)
+
+
+def destroy_a_group(group):
+    own = dist.new_group()
+    flux.init_flux_shm(own)
+    watch = weakref.ref(own)
+    dist.destroy_process_group(own)
+    del own
+    assert watch() is None
+
+
+@groups(Group("cpu", "aa"))
+def test_a_destroyed_group_is_not_kept_alive(group):
+    group.run(destroy_a_group)
 
 
 @pytest.mark.targets("cpu", "gpu")

@@ -1,6 +1,7 @@
 """Flux's three dense operations. As there, they have no gradients. Each result is a new tensor."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -13,8 +14,9 @@ from warpfit.parallel import Context, all_gather_gemm, gemm_reduce_scatter
 
 _Maybe = Tensor | None
 
-# Flux has no call that frees its buffers, so all of a group's operations share one context for good.
-_contexts: dict[dist.ProcessGroup, Context] = {}
+# Flux has no call that frees its buffers, so all of a group's operations share one context for good. A destroyed
+# group must be free to go: if its threads outlive the interpreter, they may abort the process.
+_contexts: WeakKeyDictionary[dist.ProcessGroup, Context] = WeakKeyDictionary()
 
 
 def init_flux_shm(pg: dist.ProcessGroup) -> None:

@@ -15,14 +15,14 @@ class DistEnv:
             int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE")
         )
         self.NNODES = self.WORLD_SIZE // self.LOCAL_WORLD_SIZE
+        if deterministic:  # First: this imports parts of PyTorch that would keep an existing group alive for good.
+            self.setup_deterministic(self.RANK)
         gpus = torch.cuda.device_count()
         if not dist.is_initialized():
             if gpus:
                 torch.cuda.set_device(self.LOCAL_RANK % gpus)
             backend = "nccl" if gpus >= self.LOCAL_WORLD_SIZE else "gloo"  # NCCL refuses ranks that share a GPU.
             dist.init_process_group(backend, rank=self.RANK, world_size=self.WORLD_SIZE)
-        if deterministic:
-            self.setup_deterministic(self.RANK)
 
     def setup_deterministic(self, init_seed: int) -> None:
         """Also keeps cuBLAS's sums in float32, so that it can serve as a reference."""
